@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+STUBS ?= proto
+
+.PHONY: install run test lint proto check-proto
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable .
+	touch $@
+
+run: install
+	$(BIN)/shoal serve $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv-proto/installed: requirements/proto.txt
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet --requirement $<
+	touch $@
+
+proto: .venv-proto/installed
+	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc --proto_path=proto \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/shoal_proto/*.proto
+
+# Fails if the committed stubs are not what the .proto files generate.
+check-proto:
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) proto STUBS="$$fresh" && \
+		for stub in "$$fresh"/shoal_proto/*; do \
+			diff -u "proto/shoal_proto/$${stub##*/}" "$$stub" || exit 1; \
+		done

@@ -1,0 +1,1 @@
+"""The commands, their settings, and the supervisor of the router and shards."""

@@ -1,0 +1,1 @@
+"""The router: validates, schedules and streams requests, and drives the shards."""

@@ -1,0 +1,54 @@
+"""What the router is told at start. The launcher's settings hold the defaults and the help."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    """A limit that is None is derived from the model and from warm-up."""
+
+    model_id: str
+    model_path: Path
+    model_sha: str | None
+    model_pipeline_tag: str | None
+    trust_remote_code: bool
+    tokenizer_config_path: Path | None
+    chat_template: Path | None
+
+    shards: tuple[str, ...]  # unix:/path or host:port, in any order
+    shard_secret: str | None
+    shard_tls_ca: Path | None
+    shard_timeout: float
+    step_timeout: float | None
+    startup_timeout: float
+    max_shard_restarts: int
+
+    max_concurrent_requests: int
+    max_input_tokens: int | None
+    max_total_tokens: int | None
+    max_batch_prefill_tokens: int | None
+    max_batch_total_tokens: int | None
+    max_batch_size: int | None
+    prefix_caching: bool
+    speculate: int
+    steps_in_flight: int | None
+
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    max_client_batch_size: int
+    validation_workers: int
+    disable_grammar_support: bool
+    payload_limit: int
+
+    hostname: str
+    port: int  # 0 picks a free one
+    grpc_port: int  # 0 picks a free one
+    api_key: str | None
+    tls_cert: Path | None
+    tls_key: Path | None
+    cors_allow_origin: tuple[str, ...]
+    graceful_termination_timeout: float
+    otlp_endpoint: str | None
+    otlp_service_name: str

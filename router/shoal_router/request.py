@@ -1,0 +1,79 @@
+"""The one request type and the one stream of events that every API translates to and from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json_schema", "regex", "lark"]
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One prompt and one answer, as the client asked for it: nothing here is validated yet."""
+
+    id: str
+    prompt: str | Sequence[int]
+    add_special_tokens: bool = True
+    truncate: int | None = None
+
+    max_new_tokens: int | None = None  # None: as many as fit. 0 only scores the prompt.
+    stop: Sequence[str] = ()
+    keep_stop: bool = False  # whether the stop string stays in the text
+    ignore_eos: bool = False
+
+    sample: bool = False
+    seed: int | None = None
+    # By the names that the shards' logits processors declare: temperature, top_k, top_p, min_p,
+    # typical_p, repetition_penalty, frequency_penalty, presence_penalty, min_new_tokens, watermark.
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: Grammar | None = None
+
+    processed_logprobs: bool = False  # TGI's meaning: measured after the processors
+    top_n: int = 0
+    prompt_logprobs: bool = False
+
+    adapter_id: str | None = None
+    cache_salt: str = ""
+
+
+class FinishReason(StrEnum):
+    LENGTH = "length"
+    EOS_TOKEN = "eos_token"
+    STOP_SEQUENCE = "stop_sequence"
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str  # literal for a special token; empty if it ends inside a character
+    logprob: float | None  # None for a prompt's first token
+    special: bool
+    top: Sequence["Token"] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finish:
+    reason: FinishReason
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    seed: int | None  # None when greedy
+    validation_seconds: float
+    queue_seconds: float
+    inference_seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    """One generated token. A stream ends with an event that has `finish`, or with an error."""
+
+    token: Token | None  # None only when max_new_tokens is 0
+    text: str  # what can be shown now; the pieces, joined, are the whole response
+    prefill: Sequence[Token] = ()  # on the first event, with prompt_logprobs
+    finish: Finish | None = None
