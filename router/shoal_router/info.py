@@ -1,0 +1,33 @@
+"""What is being served, and within which limits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    model_id: str
+    model_sha: str | None
+    architecture: str
+    dtype: str
+    quantize: str | None
+    device: str  # cpu or cuda
+    device_name: str
+    backend: str
+    num_shards: int
+    adapters: tuple[str, ...]
+    vocab_size: int
+
+    max_concurrent_requests: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    max_batch_size: int
+    prefix_caching: bool
+    speculate: int
+    steps_in_flight: int
+
+    # From generation_config.json. The engine applies neither: an API may, to unset values.
+    default_sample: bool | None
+    default_parameters: Mapping[str, float]  # by the names in Request.parameters
