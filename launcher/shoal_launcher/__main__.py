@@ -1,0 +1,3 @@
+from shoal_launcher.cli import shoal
+
+shoal(prog_name="shoal")

@@ -1,0 +1,68 @@
+"""What a person starting the server reads: where it listens, and what it runs on."""
+
+import json
+import logging
+import os
+import platform
+import sys
+import time
+from importlib import metadata
+
+import psutil
+
+from shoal_launcher.devices import Machine
+from shoal_launcher.flags import Role
+from shoal_launcher.options import changed
+from shoal_launcher.settings import Settings
+from shoal_router.config import RouterConfig
+
+_STARTED = time.monotonic()
+_LIBRARIES = ("shoal", "torch", "transformers", "numba", "triton", "grpcio", "huggingface_hub")
+
+logger = logging.getLogger(__name__)
+
+
+def seconds_since_start() -> float:
+    return time.monotonic() - _STARTED
+
+
+def ready(settings: Settings | RouterConfig, http_port: int, grpc_port: int) -> None:
+    host = _bracketed(settings.hostname)
+    scheme = "https" if settings.tls_cert else "http"
+    http, grpc = f"{scheme}://{host}:{http_port}", f"{host}:{grpc_port}"
+    logger.info(
+        "Ready in %.1f s: HTTP on %s, gRPC on %s",
+        *(seconds_since_start(), http, grpc),
+        extra={"http_port": http_port, "grpc_port": grpc_port},
+    )
+    reachable = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
+    body = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}}
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    logger.info(
+        "Try: curl %s://%s:%d/generate%s -H 'Content-Type: application/json' -d '%s'",
+        *(scheme, reachable, http_port, key, json.dumps(body)),
+    )
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def environment(settings: Settings, machine: Machine) -> None:
+    """What a bug report needs. Secrets are left out."""
+    logger.info("Python %s on %s", sys.version.split()[0], platform.platform())
+    logger.info("Libraries: %s", ", ".join(f"{name} {_version(name)}" for name in _LIBRARIES))
+    memory = psutil.virtual_memory().total / 2**30
+    logger.info("%s cores, %.1f GiB of memory, %d GPUs", os.cpu_count(), memory, len(machine.gpus))
+    given = [
+        " ".join(setting.arguments("(hidden)" if setting.flag.secret else value))
+        for setting, value in changed(settings, Role.LAUNCHER)
+    ]
+    logger.info("Settings: %s", " ".join(given))
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"

@@ -1,0 +1,114 @@
+"""Rules that span several settings: what is refused, what is implied, and what is only noted."""
+
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from shoal_launcher import tgi
+from shoal_launcher.errors import LaunchError
+from shoal_launcher.flags import Role
+from shoal_launcher.options import DEFAULTS, changed
+from shoal_launcher.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def settle(settings: Settings, default_hostname: str = DEFAULTS.hostname) -> Settings:
+    """Refuses what cannot work, and fills in the settings that others imply."""
+    for refusal in _refusals(settings):
+        raise LaunchError(refusal)
+    if settings.rope_scaling or settings.rope_factor:
+        settings = replace(
+            settings,
+            rope_scaling=settings.rope_scaling or "linear",
+            rope_factor=settings.rope_factor or 1.0,
+        )
+    if settings.grpc_port is None:
+        settings = replace(settings, grpc_port=settings.port and settings.port + 1)
+    return replace(
+        settings,
+        hostname=_listening_address(settings.hostname, default_hostname),
+        max_input_tokens=settings.max_input_tokens or settings.max_input_length,
+    )
+
+
+def _refusals(s: Settings) -> Iterator[str]:
+    if s.quantize not in (None, "int8"):
+        yield (
+            f"--quantize {s.quantize} is not supported: give an unquantised checkpoint, "
+            "with --quantize int8 or without the flag"
+        )
+    if s.kv_cache_dtype:
+        yield f"--kv-cache-dtype {s.kv_cache_dtype} is not supported: leave the flag out"
+    if s.max_input_tokens and s.max_input_length:
+        yield "--max-input-length is the older name of --max-input-tokens: give only one"
+    if s.grpc_port is None and s.port == 65535:
+        yield "--port 65535 leaves no next port for gRPC: give --grpc-port"
+    if s.port and s.port == s.grpc_port:
+        yield f"--port and --grpc-port are both {s.port}: they must differ"
+    if (s.tls_cert is None) != (s.tls_key is None):
+        yield "--tls-cert and --tls-key go together: give both"
+    if (s.shard_tls_cert is None) != (s.shard_tls_key is None):
+        yield "--shard-tls-cert and --shard-tls-key go together: give both"
+    for flag, secret in (("--api-key", s.api_key), ("--shard-secret", s.shard_secret)):
+        if secret is not None and not _fits_header(secret):
+            yield f"{flag} must be printable ASCII, not empty, with no space or newline at its ends"
+
+
+def _fits_header(text: str) -> bool:
+    return bool(text) and text.isascii() and text.isprintable() and text == text.strip()
+
+
+def notices(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
+    """A line for each thing given to the launcher that has no effect."""
+    for setting, _ in changed(settings, Role.LAUNCHER):
+        if setting.flag.help.startswith(tgi.IGNORED):
+            yield f"{setting.name} is ignored: {setting.flag.help.removeprefix(tgi.IGNORED)}"
+        elif setting.field in ("master_addr", "master_port"):
+            yield f"{setting.name} is ignored: shards on one host meet through a private file."
+    for variable, reason in tgi.IGNORED_VARIABLES.items():
+        if environ.get(variable):
+            yield f"{variable} is ignored: {reason}"
+
+
+def _listening_address(hostname: str, default: str) -> str:
+    """Containers set HOSTNAME to their own name, which says nothing about where to listen."""
+    if hostname.lower() == "localhost":
+        return "127.0.0.1"
+    try:
+        return str(ipaddress.ip_address(hostname.strip("[]")))
+    except ValueError:
+        if hostname != os.environ.get("HOSTNAME"):
+            logger.warning("--hostname %s is not an IP address: using %s", hostname, default)
+        return default
+
+
+def require_shard_address(flag: str, address: str, settings: Settings) -> None:
+    if address.startswith("unix:") and address != "unix:":
+        return
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise LaunchError(f"{flag} {address} is no address: write HOST:PORT or unix:PATH")
+    if settings.shard_secret is None:
+        raise LaunchError(
+            f"{flag} {address} is on TCP, which needs a secret: "
+            "set SHARD_SECRET to the same value for the router and every shard"
+        )
+
+
+def require_free_ports(settings: Settings) -> None:
+    """The router opens its ports last, and nobody wants to load a model to learn of this."""
+    family = socket.AF_INET6 if ":" in settings.hostname else socket.AF_INET
+    for flag, port in (("--port", settings.port), ("--grpc-port", settings.grpc_port)):
+        try:
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((settings.hostname, port))
+        except OSError as error:
+            raise LaunchError(
+                f"cannot listen on {settings.hostname} port {port}: {error.strerror}; "
+                f"choose another {flag} or --hostname"
+            ) from None

@@ -1,0 +1,133 @@
+"""A `shoal` command run as a child process, seen from its parent (see `lifetime.py`).
+
+Everything that a child says arrives on one queue, and its `exited` event comes last. It has its
+own process group, so that Ctrl-C reaches the parent alone and a kill takes its helpers too.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any
+
+from shoal_launcher.lifetime import LINE_VARIABLE
+
+STDERR_LINES_KEPT = 20
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    child: "Child | None" = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+def shoal_command() -> list[str]:
+    """The installed script where there is one, so that `ps` shows `shoal shard --rank 0`."""
+    script = Path(sysconfig.get_path("scripts"), "shoal")
+    if script.is_file():
+        return [sys.executable, str(script)]
+    return [sys.executable, "-P", "-m", "shoal_launcher"]
+
+
+class Child:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environ: Mapping[str, str],
+        events: SimpleQueue[Event],
+        *,
+        stdout: IO[Any] | None = None,
+        on_stderr: Callable[[str], None] | None = None,
+    ) -> None:
+        """Without `stdout` or `on_stderr`, that stream is shared with this process."""
+        self.reason: str | None = None  # why it gave up, if it said
+        self.stderr_tail: deque[str] = deque(maxlen=STDERR_LINES_KEPT)
+        self._events = events
+        self._exited = threading.Event()
+        line, far_end = socket.socketpair()
+        with far_end:
+            self._process = subprocess.Popen(
+                command,
+                env={**environ, LINE_VARIABLE: str(far_end.fileno())},
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=subprocess.PIPE if on_stderr else None,
+                errors="backslashreplace",
+                process_group=0,
+            )
+        readers = [_start(self._read_line, line)]
+        if on_stderr:
+            readers.append(_start(self._read_stderr, self._process.stderr, on_stderr))
+        _start(self._reap, readers)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def status(self) -> int | None:
+        """Its exit status, or minus the signal that killed it; None while it runs."""
+        return self._process.returncode
+
+    def ending(self) -> str:
+        """How it ended, to follow its name in a sentence."""
+        if self.reason:
+            return f"failed: {self.reason}"
+        if self.status == -signal.SIGKILL:
+            return "was killed by SIGKILL (if nobody sent that, the system ran out of memory)"
+        if self.status is not None and self.status < 0:
+            return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"exited with status {self.status}"
+
+    def send_signal(self, number: int) -> None:
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether it has exited, and all that it said has been read."""
+        return self._exited.wait(timeout)
+
+    def _read_line(self, line: socket.socket) -> None:
+        with line, line.makefile("rb") as messages:
+            for message in messages:
+                if not message.endswith(b"\n"):  # killed as it spoke
+                    break
+                kind, details = json.loads(message)
+                if kind == "gave_up":
+                    self.reason = details["reason"]
+                else:
+                    self._events.put(Event(kind, self, details))
+
+    def _read_stderr(self, stream: IO[str], on_stderr: Callable[[str], None]) -> None:
+        with stream:
+            for text in filter(None, map(str.rstrip, stream)):
+                self.stderr_tail.append(text)
+                on_stderr(text)
+
+    def _reap(self, readers: Sequence[threading.Thread]) -> None:
+        self._process.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        for reader in readers:
+            reader.join(timeout=1)
+        self._exited.set()
+        self._events.put(Event("exited", self))
+
+
+def _start(function: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,21 @@
+"""The two programs that the package installs."""
+
+import click
+
+from shoal_launcher.commands.router import router
+from shoal_launcher.commands.serve import serve_command
+from shoal_launcher.commands.shard import shard
+
+_with_version = click.version_option(None, "-V", "--version", package_name="shoal")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@_with_version
+def shoal() -> None:
+    """Serve a language model, or talk to one that is being served."""
+
+
+for command in (serve_command("serve", "127.0.0.1"), router, shard):
+    shoal.add_command(command)
+
+text_generation_launcher = _with_version(serve_command("text-generation-launcher", "0.0.0.0"))

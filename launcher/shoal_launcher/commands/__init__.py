@@ -1,0 +1,1 @@
+"""One module for each command. None imports anything heavy before it runs."""

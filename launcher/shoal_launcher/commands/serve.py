@@ -1,0 +1,55 @@
+"""`shoal serve` and `text-generation-launcher`, which differ in where they listen by default."""
+
+import logging
+import os
+from dataclasses import replace
+
+from shoal_launcher import announce, checks, devices, lifetime, models
+from shoal_launcher.flags import Role
+from shoal_launcher.options import SettingsCommand
+from shoal_launcher.settings import Settings
+from shoal_launcher.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+
+def serve_command(name: str, default_hostname: str) -> SettingsCommand:
+    def run(settings: Settings) -> None:
+        """Serve a model over HTTP and gRPC.
+
+        Fetches the model, then starts a router and the shards, and watches them.
+        """
+        with lifetime.process(settings, "launcher") as parent:
+            lifetime.on_stop_signals(lambda _: lifetime.leave(0))  # until there are children
+            settings = _prepare(settings, default_hostname)
+
+            def on_ready(http_port: int, grpc_port: int) -> None:
+                announce.ready(settings, http_port, grpc_port)
+                parent.tell("ready", http_port=http_port, grpc_port=grpc_port)
+
+            Supervisor(settings, on_ready).run()
+            logger.info("Stopped")
+
+    return SettingsCommand(name, Role.LAUNCHER, run, Settings(hostname=default_hostname))
+
+
+def _prepare(settings: Settings, default_hostname: str) -> Settings:
+    """Decides everything once for all the children, with the quickest refusals first."""
+    machine = devices.inspect_machine()
+    if settings.env:
+        announce.environment(settings, machine)
+    settings = checks.settle(settings, default_hostname)
+    assignment = devices.assign(settings, machine, os.environ)
+    checks.require_free_ports(settings)
+    for notice in filter(None, [*checks.notices(settings, os.environ), assignment.notice]):
+        logger.warning("%s", notice)
+
+    settings = replace(settings, device=assignment.device, world_size=assignment.num_shard)
+    settings = models.resolve_model(settings)
+    adapters = models.resolve_adapters(settings)
+    logger.info(
+        "Found %s in %.1f s; starting a router and %d %s shard%s",
+        *(settings.model_id, announce.seconds_since_start(), settings.world_size),
+        *(settings.device, "s" * (settings.world_size > 1)),
+    )
+    return replace(settings, lora_adapters=tuple(f"{id}={path}" for id, path in adapters.items()))

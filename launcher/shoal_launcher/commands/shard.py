@@ -1,0 +1,68 @@
+"""`shoal shard`."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shoal_launcher import checks, devices, lifetime, models
+from shoal_launcher.errors import LaunchError
+from shoal_launcher.flags import Role
+from shoal_launcher.options import SettingsCommand, config_from
+from shoal_launcher.settings import Settings
+from shoal_shard.config import ShardConfig, StartupError
+
+
+def shard_config(settings: Settings, environ: Mapping[str, str]) -> ShardConfig:
+    settings = checks.settle(settings)
+    if settings.rank >= settings.world_size:
+        raise LaunchError(
+            f"--rank {settings.rank} is not below --world-size, {settings.world_size}: "
+            "ranks count from 0"
+        )
+    local_rank = settings.rank if settings.local_rank is None else settings.local_rank
+    listen = _with_port(settings.listen, settings.shard_port + local_rank)
+    checks.require_shard_address("--listen", listen, settings)
+    ranks_so_far = replace(settings, num_shard=local_rank + 1)
+    device = devices.assign(ranks_so_far, devices.inspect_machine(), environ).device
+    return config_from(
+        ShardConfig,
+        models.resolve_model(settings),
+        lora_adapters=models.resolve_adapters(settings),
+        device=device,
+        device_index=local_rank if device == "cuda" else 0,
+        cuda_graphs=tuple(sorted(set(settings.cuda_graphs) - {0})),
+        rendezvous=settings.rendezvous or _rendezvous(settings, environ),
+        listen=listen,
+    )
+
+
+def _with_port(address: str, port: int) -> str:
+    try:
+        return f"[{ipaddress.IPv6Address(address.strip('[]'))}]:{port}"
+    except ValueError:
+        return address if ":" in address else f"{address}:{port}"
+
+
+def _rendezvous(settings: Settings, environ: Mapping[str, str]) -> str:
+    if "TORCHELASTIC_RUN_ID" in environ:  # torchrun holds the meeting place itself
+        return "env://"
+    return f"tcp://{_with_port(settings.master_addr, settings.master_port)}"
+
+
+def _run(settings: Settings) -> None:
+    """Run one shard, by hand or under torchrun.
+
+    It meets the other ranks, loads its slice of the model, and waits for `shoal router`.
+    """
+    with lifetime.process(settings, "shard", settings.rank, expected=(StartupError,)) as parent:
+        lifetime.on_stop_signals(lambda _: lifetime.leave(0))  # until the shard takes over
+        config = shard_config(settings, os.environ)
+
+        from shoal_shard.server import serve
+
+        parent.tell("imported")
+        serve(config)
+
+
+shard = SettingsCommand("shard", Role.SHARD, _run)

@@ -1,0 +1,111 @@
+"""Which device the shards use and how many there are, decided without importing torch.
+
+Local rank r takes the r-th GPU that CUDA shows it.
+"""
+
+import importlib.util
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal_launcher.errors import LaunchError
+from shoal_launcher.settings import Settings
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: Sequence[str]  # the UUIDs that the driver lists
+    torch_has_cuda: bool
+
+
+@dataclass(frozen=True)
+class Assignment:
+    device: str
+    num_shard: int
+    notice: str | None = None
+
+
+def inspect_machine() -> Machine:
+    try:
+        command = ["nvidia-smi", "--list-gpus"]
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        listing = ""
+    torch = importlib.util.find_spec("torch")
+    libraries = Path(torch.origin).with_name("lib") if torch and torch.origin else None
+    return Machine(
+        gpus=re.findall(r"UUID: (GPU-[\w-]+)", listing),
+        torch_has_cuda=libraries is not None and any(libraries.glob("libtorch_cuda*")),
+    )
+
+
+def count_visible_gpus(gpus: Sequence[str], environ: Mapping[str, str]) -> int:
+    # The container runtime has applied NVIDIA_VISIBLE_DEVICES already, in the host's numbering.
+    # "void" and "" only tell it to keep out: GPUs may have come in by another way.
+    granted = environ.get("NVIDIA_VISIBLE_DEVICES", "").strip()
+    if granted == "none":
+        return 0
+    if "CUDA_VISIBLE_DEVICES" in environ:
+        return _count_selected(gpus, environ["CUDA_VISIBLE_DEVICES"])
+    if granted in ("", "void") or granted.endswith("all"):
+        return len(gpus)
+    return min(len(gpus), len(granted.split(",")))
+
+
+def _count_selected(gpus: Sequence[str], selection: str) -> int:
+    """As CUDA reads the list: it ends at the first entry that names no GPU; a repeat voids it."""
+    selected: list[str] = []
+    for entry in map(str.strip, selection.split(",")):
+        if entry.isdecimal():
+            matches = list(gpus[int(entry) : int(entry) + 1])
+        elif entry.startswith("MIG-") and gpus:
+            return 1  # a process can use one slice only
+        else:
+            matches = [gpu for gpu in gpus if entry and gpu.startswith(entry)]
+        if len(matches) != 1:
+            break
+        selected += matches
+    return len(selected) if len(set(selected)) == len(selected) else 0
+
+
+def assign(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> Assignment:
+    """The device and the shard count for this host."""
+    gpus = count_visible_gpus(machine.gpus, environ)
+    device = _choose_device(settings, gpus, machine.torch_has_cuda)
+    use_all_gpus = device == "cuda" and settings.sharded != "false"
+    num_shard = settings.num_shard or (gpus if use_all_gpus else 1)
+    if settings.sharded == "true" and num_shard < 2:
+        raise LaunchError(
+            "--sharded true needs two shards or more, and there is 1: see --num-shard"
+        )
+    if device == "cuda" and num_shard > gpus:
+        raise LaunchError(
+            f"{num_shard} shards on this host need a GPU each, and {gpus} can be seen: "
+            "run fewer, or check CUDA_VISIBLE_DEVICES"
+        )
+    if gpus and not machine.torch_has_cuda and settings.device == "auto":
+        return Assignment(device, num_shard, "Using the CPU: this build of torch has no CUDA")
+    return Assignment(device, num_shard)
+
+
+def _choose_device(settings: Settings, gpus: int, torch_has_cuda: bool) -> str:
+    device = settings.device
+    if settings.backend in ("cpu", "cuda"):
+        if device not in ("auto", settings.backend):
+            raise LaunchError(f"--backend {settings.backend} cannot run on --device {device}")
+        device = settings.backend
+    if device == "auto":
+        return "cuda" if gpus and torch_has_cuda else "cpu"
+    if device == "cuda" and not gpus:
+        raise LaunchError(
+            "cuda was asked for, but no NVIDIA GPU can be seen: "
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+        )
+    if device == "cuda" and not torch_has_cuda:
+        raise LaunchError(
+            "cuda was asked for, but this build of torch has no CUDA: "
+            "install one that has, or use --device cpu"
+        )
+    return device

@@ -1,0 +1,129 @@
+"""Settings to command lines and back: parsing, `--help`, and the arguments of a child."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from itertools import groupby
+from typing import Any, TypeVar
+
+import click
+
+from shoal_launcher.flags import Flag, ListOf, Role
+from shoal_launcher.settings import Settings
+
+Config = TypeVar("Config")
+
+
+@dataclass(frozen=True)
+class Setting:
+    field: str
+    flag: Flag
+    section: str
+
+    @property
+    def name(self) -> str:
+        return "--" + (self.flag.name or self.field).replace("_", "-")
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        if self.flag.variables is not None:
+            return self.flag.variables
+        return ((self.flag.name or self.field).upper(),)
+
+    def option(self, default: Any) -> click.Option:
+        flag = self.flag
+        names = [self.field, self.name, *filter(None, [flag.short])]
+        details: dict[str, Any] = {"type": flag.type, "default": default, "metavar": flag.metavar}
+        if flag.type is bool:
+            details = {"is_flag": True, "default": default}
+            if default:
+                names[1] += "/--no-" + self.name.removeprefix("--")
+        elif isinstance(flag.type, ListOf):
+            details = {"multiple": True, "callback": flag.type.split, "metavar": "LIST"}
+            details["default"] = [_text(default)] if default else []
+        elif isinstance(flag.type, click.IntRange | click.FloatRange):
+            details["metavar"] = "N" if isinstance(flag.type, click.IntRange) else "NUMBER"
+        return click.Option(
+            names,
+            help=flag.help,
+            hidden=flag.hidden,
+            envvar=self.variables or None,
+            show_envvar=True,
+            show_default=flag.unset or bool(default),
+            **details,
+        )
+
+    def arguments(self, value: Any) -> list[str]:
+        if self.flag.type is bool:
+            return [self.name if value else "--no-" + self.name.removeprefix("--")]
+        return [self.name, _text(value)]
+
+
+def _text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+SETTINGS = tuple(
+    Setting(field, annotation.__metadata__[0], section.__doc__ or "")
+    for section in Settings.__bases__
+    for field, annotation in section.__annotations__.items()
+)
+DEFAULTS = Settings()
+
+
+def settings_of(role: Role) -> list[Setting]:
+    return [setting for setting in SETTINGS if role in setting.flag.roles]
+
+
+def changed(settings: Settings, role: Role) -> Iterator[tuple[Setting, Any]]:
+    """The role's settings that are not at their defaults, with their values."""
+    for setting in settings_of(role):
+        value = getattr(settings, setting.field)
+        if value != getattr(DEFAULTS, setting.field):
+            yield setting, value
+
+
+def child_arguments(settings: Settings, role: Role) -> list[str]:
+    return [
+        argument
+        for setting, value in changed(settings, role)
+        if not setting.flag.secret
+        for argument in setting.arguments(value)
+    ]
+
+
+def child_environment(settings: Settings, role: Role) -> dict[str, str]:
+    """This process's environment, with no setting left in it but the role's secrets."""
+    ours = {variable for setting in SETTINGS for variable in setting.variables}
+    inherited = {name: value for name, value in os.environ.items() if name not in ours}
+    secrets = {s.variables[0]: value for s, value in changed(settings, role) if s.flag.secret}
+    return inherited | secrets
+
+
+def config_from(kind: type[Config], settings: Settings, **derived: Any) -> Config:
+    """Fills each field of a config dataclass from `derived`, or else the setting of that name."""
+    names = [field.name for field in fields(kind) if field.name not in derived]  # type: ignore[arg-type]
+    return kind(**{name: getattr(settings, name) for name in names}, **derived)
+
+
+class SettingsCommand(click.Command):
+    """A command whose options are a role's settings, and whose help is `run`'s docstring."""
+
+    def __init__(
+        self, name: str, role: Role, run: Callable[[Settings], None], defaults: Settings = DEFAULTS
+    ) -> None:
+        self.settings = settings_of(role)
+        super().__init__(
+            name,
+            params=[s.option(getattr(defaults, s.field)) for s in self.settings],
+            callback=lambda **values: run(Settings(**values)),
+            help=run.__doc__,
+            context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        )
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = {setting.field: setting.section for setting in self.settings}
+        params = self.get_params(ctx)
+        for title, group in groupby(params, lambda param: sections.get(param.name or "", "Other")):
+            with formatter.section(title):
+                formatter.write_dl(list(filter(None, (p.get_help_record(ctx) for p in group))))

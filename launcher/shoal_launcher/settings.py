@@ -1,0 +1,313 @@
+"""Every setting, declared once.
+
+Flags, environment variables, `--help`, docs/flags.md, the children's arguments and the router's
+and shard's configs all derive from these fields. A class is a section, headed by its docstring.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from click import Choice
+
+from shoal_launcher.flags import (
+    COUNT,
+    FILE,
+    FOLDER,
+    FRACTION,
+    PORT,
+    POSITIVE,
+    SECONDS,
+    TEXT,
+    Flag,
+    ListOf,
+    Number,
+    Role,
+)
+from shoal_launcher.tgi import TgiSettings
+
+LAUNCHER = Role.LAUNCHER
+ROUTER = Role.LAUNCHER | Role.ROUTER
+SHARDS = Role.LAUNCHER | Role.SHARD
+ALL = ROUTER | SHARDS
+CHILDREN = Role.ROUTER | Role.SHARD
+
+# fmt: off
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Model"""
+
+    model_id: Annotated[str, Flag(
+        ALL, TEXT, "A model on the Hugging Face Hub, or a folder.",
+        variables=("MODEL_ID", "HF_MODEL_ID"),
+    )] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: Annotated[str | None, Flag(
+        ALL, TEXT, "A branch, tag or commit on the Hub.",
+        variables=("REVISION", "HF_MODEL_REVISION"), unset="main",
+    )] = None
+    dtype: Annotated[str | None, Flag(
+        SHARDS, Choice(["float16", "bfloat16", "float32"]), "The type that weights are kept in.",
+        unset="the checkpoint's",
+    )] = None
+    quantize: Annotated[str | None, Flag(
+        SHARDS, TEXT, "Quantise the weights while loading. TGI's formats are refused.",
+        metavar="int8", variables=("QUANTIZE", "HF_MODEL_QUANTIZE"),
+    )] = None
+    rope_scaling: Annotated[str | None, Flag(
+        SHARDS, Choice(["linear", "dynamic"]), "Stretch rotary positions to a longer context.",
+        unset="linear with --rope-factor, else the model's",
+    )] = None
+    rope_factor: Annotated[float | None, Flag(
+        SHARDS, Number(min=1), "How far to stretch them.",
+        unset="1 with --rope-scaling, else the model's",
+    )] = None
+    lora_adapters: Annotated[tuple[str, ...], Flag(
+        SHARDS, ListOf(TEXT), "PEFT adapters to load, each as ID, ID@REVISION or ID=FOLDER.",
+    )] = ()
+    trust_remote_code: Annotated[bool, Flag(
+        ALL, bool, "Run Python code from the model's repository.",
+        variables=("TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE"),
+    )] = False
+    tokenizer_config_path: Annotated[Path | None, Flag(
+        ROUTER, FILE, "A tokenizer_config.json to use in place of the model's.",
+    )] = None
+    chat_template: Annotated[Path | None, Flag(
+        ROUTER, FILE, "A Jinja chat template to use in place of the model's.",
+    )] = None
+    huggingface_hub_cache: Annotated[Path | None, Flag(
+        ALL, FOLDER, "Where downloads are kept.", unset="$HF_HOME/hub",
+    )] = None
+    weights_cache_override: Annotated[Path | None, Flag(
+        ALL, FOLDER, "A folder with the whole model, to read in place of downloading it.",
+    )] = None
+
+    model_path: Annotated[Path | None, Flag(
+        CHILDREN, FOLDER, "Where the launcher found the model.", hidden=True, variables=(),
+    )] = None
+    model_sha: Annotated[str | None, Flag(
+        CHILDREN, TEXT, "Its commit on the Hub.", hidden=True, variables=(),
+    )] = None
+    model_pipeline_tag: Annotated[str | None, Flag(
+        Role.ROUTER, TEXT, "Its task on the Hub.", hidden=True, variables=(),
+    )] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareSettings:
+    """Hardware"""
+
+    device: Annotated[str, Flag(
+        SHARDS, Choice(["auto", "cpu", "cuda"]), "Where to compute; auto takes GPUs if it can.",
+    )] = "auto"
+    num_shard: Annotated[int | None, Flag(
+        LAUNCHER, POSITIVE, "How many processes share the model; at most its attention heads.",
+        variables=("NUM_SHARD", "SM_NUM_GPUS"), unset="the visible GPUs, or 1",
+    )] = None
+    sharded: Annotated[str | None, Flag(
+        LAUNCHER, Choice(["true", "false"], case_sensitive=False),
+        "true insists on two shards or more; false means one, unless --num-shard is given.",
+    )] = None
+    backend: Annotated[str, Flag(
+        SHARDS, Choice(["auto", "cpu", "cuda", "reference"]),
+        "The kernels: auto takes the device's own, and reference is plain torch.",
+    )] = "auto"
+    threads: Annotated[int | None, Flag(
+        SHARDS, POSITIVE, "CPU threads for each shard.", unset="the cores, divided among shards",
+    )] = None
+    cuda_memory_fraction: Annotated[float, Flag(
+        SHARDS, FRACTION, "The share of each GPU's memory to use.",
+    )] = 1.0
+    cuda_graphs: Annotated[tuple[int, ...], Flag(
+        SHARDS, ListOf(COUNT), "Decode batch sizes to capture as CUDA graphs; 0 for none.",
+    )] = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    """Batching"""
+
+    max_concurrent_requests: Annotated[int, Flag(
+        ROUTER, POSITIVE, "Requests running or queued; one more gets a 429.",
+    )] = 128
+    max_batch_prefill_tokens: Annotated[int | None, Flag(
+        ROUTER, POSITIVE, "Prompt tokens in one step; longer prompts go in chunks.",
+        unset="from warm-up timings",
+    )] = None
+    max_batch_total_tokens: Annotated[int | None, Flag(
+        ROUTER, POSITIVE, "The size of the KV cache, in tokens.", unset="from free memory",
+    )] = None
+    max_batch_size: Annotated[int | None, Flag(
+        ROUTER, POSITIVE, "Sequences running at once.", unset="--max-concurrent-requests",
+    )] = None
+    prefix_caching: Annotated[bool, Flag(
+        ROUTER, bool, "Reuse the KV cache of prompts that begin alike.",
+    )] = True
+    speculate: Annotated[int, Flag(
+        ROUTER, COUNT, "Tokens to guess ahead in each step, from n-grams. Output is unchanged.",
+    )] = 0
+    steps_in_flight: Annotated[int | None, Flag(
+        ROUTER, Choice([1, 2]), "2 sends a step before the last has answered.",
+        unset="2 on GPUs, 1 on CPUs",
+    )] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestSettings:
+    """Requests"""
+
+    max_input_tokens: Annotated[int | None, Flag(
+        ROUTER, POSITIVE, "The longest prompt.", unset="--max-total-tokens less 1",
+    )] = None
+    max_total_tokens: Annotated[int | None, Flag(
+        ROUTER, POSITIVE, "The longest prompt and output together.",
+        unset="the model's context, or the KV cache if smaller",
+    )] = None
+    max_best_of: Annotated[int, Flag(ROUTER, POSITIVE, "The largest best_of.")] = 2
+    max_stop_sequences: Annotated[int, Flag(ROUTER, COUNT, "Stop strings in one request.")] = 4
+    max_top_n_tokens: Annotated[int, Flag(
+        ROUTER, COUNT, "The largest top_n_tokens or top_logprobs.",
+    )] = 5
+    max_client_batch_size: Annotated[int, Flag(ROUTER, POSITIVE, "Prompts in one call.")] = 4096
+    payload_limit: Annotated[int, Flag(ROUTER, POSITIVE, "Bytes in one request.")] = 2_000_000
+    validation_workers: Annotated[int, Flag(
+        ROUTER, POSITIVE, "Threads that tokenise prompts and compile grammars.",
+    )] = 2
+    disable_grammar_support: Annotated[bool, Flag(
+        ROUTER, bool, "Refuse requests that carry a grammar.",
+    )] = False
+    watermark_gamma: Annotated[float, Flag(
+        SHARDS, FRACTION, "The share of the vocabulary that the watermark favours.",
+    )] = 0.5
+    watermark_delta: Annotated[float, Flag(
+        SHARDS, Number(min=0), "What the watermark adds to those logits.",
+    )] = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSettings:
+    """Network"""
+
+    hostname: Annotated[str, Flag(
+        ROUTER, TEXT, "The IP address to listen on, or localhost. Other names mean the default.",
+    )] = "127.0.0.1"
+    port: Annotated[int, Flag(ROUTER, PORT, "The HTTP port; 0 picks one.", short="-p")] = 3000
+    grpc_port: Annotated[int | None, Flag(
+        ROUTER, PORT, "The gRPC port; 0 picks one.", unset="--port plus 1",
+    )] = None
+    api_key: Annotated[str | None, Flag(
+        ROUTER, TEXT, "A bearer token that every call which does work must carry.", secret=True,
+    )] = None
+    tls_cert: Annotated[Path | None, Flag(
+        ROUTER, FILE, "A PEM certificate chain: serve HTTP and gRPC over TLS.",
+    )] = None
+    tls_key: Annotated[Path | None, Flag(ROUTER, FILE, "Its private key.")] = None
+    cors_allow_origin: Annotated[tuple[str, ...], Flag(
+        ROUTER, ListOf(TEXT), "The origins that browsers may call from.", unset="any",
+    )] = ()
+    shard_uds_path: Annotated[Path | None, Flag(
+        LAUNCHER, FOLDER, "How the path of the private folder for shard sockets begins.",
+        metavar="PREFIX", unset="$TMPDIR/shoal",
+    )] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailureSettings:
+    """Failure and shutdown"""
+
+    startup_timeout: Annotated[float, Flag(
+        ALL, SECONDS, "Seconds for shards to load, meet and warm up. Downloads do not count.",
+    )] = 900
+    shard_timeout: Annotated[float, Flag(
+        ROUTER, SECONDS, "Seconds of silence after which a shard has failed.",
+    )] = 10
+    step_timeout: Annotated[float | None, Flag(
+        ROUTER, SECONDS, "Seconds after which a step is stuck.", unset="from warm-up timings",
+    )] = None
+    max_shard_restarts: Annotated[int, Flag(
+        ROUTER, COUNT, "How many times failed shards are replaced while open requests wait.",
+    )] = 0
+    graceful_termination_timeout: Annotated[float, Flag(
+        ROUTER, Number(min=0, max=1_000_000), "Seconds for open requests to finish on SIGTERM.",
+        short="-g",
+    )] = 90
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSettings:
+    """Logs and traces"""
+
+    log_level: Annotated[str, Flag(
+        ALL, TEXT, "debug, info, warning or error. TGI's filters are understood.", metavar="LEVEL",
+    )] = "info"
+    json_output: Annotated[bool, Flag(
+        ALL, bool, "Log one JSON object a line, unless JSON_OUTPUT_DISABLE=1.",
+    )] = False
+    otlp_endpoint: Annotated[str | None, Flag(
+        ROUTER, TEXT, "An OTLP gRPC collector to send traces to. Needs the otlp extra.",
+    )] = None
+    otlp_service_name: Annotated[str, Flag(
+        ROUTER, TEXT, "The service name in those traces.",
+    )] = "text-generation-inference.router"
+    env: Annotated[bool, Flag(
+        LAUNCHER, bool, "Log versions, hardware and settings, then start.",
+        short="-e", variables=(),
+    )] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSettings:
+    """Several hosts"""
+
+    shards: Annotated[tuple[str, ...], Flag(
+        Role.ROUTER, ListOf(TEXT), "Every shard's address, in any order: HOST:PORT or unix:PATH.",
+        name="shard",
+    )] = ()
+    shard_secret: Annotated[str | None, Flag(
+        CHILDREN, TEXT, "A secret shared by the router and its shards. Required over TCP.",
+        secret=True,
+    )] = None
+    shard_tls_ca: Annotated[Path | None, Flag(
+        Role.ROUTER, FILE, "The PEM authority that signed the shards' certificates: call over TLS.",
+    )] = None
+    shard_tls_cert: Annotated[Path | None, Flag(
+        Role.SHARD, FILE, "A PEM certificate chain: answer the router over TLS.",
+    )] = None
+    shard_tls_key: Annotated[Path | None, Flag(Role.SHARD, FILE, "Its private key.")] = None
+    listen: Annotated[str, Flag(
+        Role.SHARD, TEXT, "Where to wait for the router: HOST, HOST:PORT or unix:PATH.",
+    )] = "0.0.0.0"
+    shard_port: Annotated[int, Flag(
+        Role.SHARD, PORT, "Where --listen names no port, it is this plus the local rank.",
+    )] = 3100
+    rank: Annotated[int, Flag(Role.SHARD, COUNT, "This shard's number, from 0.")] = 0
+    world_size: Annotated[int, Flag(Role.SHARD, POSITIVE, "The shards on all hosts.")] = 1
+    local_rank: Annotated[int | None, Flag(
+        Role.SHARD, COUNT, "Its number on this host, which picks its GPU and port.", unset="--rank",
+    )] = None
+    master_addr: Annotated[str, Flag(
+        SHARDS, TEXT, "The host of rank 0, where shards meet. The launcher's have no need of it.",
+    )] = "localhost"
+    master_port: Annotated[int, Flag(SHARDS, PORT, "The port where they meet.")] = 29500
+    rendezvous: Annotated[str | None, Flag(
+        Role.SHARD, TEXT, "Meet at this torch.distributed URL instead, such as file:///PATH.",
+    )] = None
+
+
+# fmt: on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    ModelSettings,
+    HardwareSettings,
+    BatchSettings,
+    RequestSettings,
+    NetworkSettings,
+    FailureSettings,
+    LogSettings,
+    HostSettings,
+    TgiSettings,
+):
+    """All of them. Those that a command does not take keep their defaults."""
