@@ -46,11 +46,14 @@ class Number(click.FloatRange):
         return number
 
 
-@dataclass(frozen=True)
-class ListOf:
+class ListOf(click.types.StringParamType):
     """Items given by repeating the flag, with commas, or both."""
 
-    item: Any
+    name = "list"
+    envvar_list_splitter = ","
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
 
     def split(
         self, ctx: click.Context, param: click.Parameter, values: tuple[str, ...]

@@ -39,8 +39,8 @@ class Setting:
             if default:
                 names[1] += "/--no-" + self.name.removeprefix("--")
         elif isinstance(flag.type, ListOf):
-            details = {"multiple": True, "callback": flag.type.split, "metavar": "LIST"}
-            details["default"] = [_text(default)] if default else []
+            details |= {"multiple": True, "callback": flag.type.split}
+            details["default"] = [as_text(default)] if default else []
         elif isinstance(flag.type, click.IntRange | click.FloatRange):
             details["metavar"] = "N" if isinstance(flag.type, click.IntRange) else "NUMBER"
         return click.Option(
@@ -56,10 +56,10 @@ class Setting:
     def arguments(self, value: Any) -> list[str]:
         if self.flag.type is bool:
             return [self.name if value else "--no-" + self.name.removeprefix("--")]
-        return [self.name, _text(value)]
+        return [self.name, as_text(value)]
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 

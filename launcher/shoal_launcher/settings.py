@@ -52,7 +52,7 @@ class ModelSettings:
         unset="the checkpoint's",
     )] = None
     quantize: Annotated[str | None, Flag(
-        SHARDS, TEXT, "Quantise the weights while loading. TGI's formats are refused.",
+        SHARDS, TEXT, "int8 quantises the weights while loading. TGI's formats are refused.",
         metavar="int8", variables=("QUANTIZE", "HF_MODEL_QUANTIZE"),
     )] = None
     rope_scaling: Annotated[str | None, Flag(

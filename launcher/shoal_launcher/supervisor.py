@@ -123,7 +123,7 @@ class Supervisor:
 
     def _drain(self) -> None:
         allowed = self._settings.graceful_termination_timeout
-        logger.info("Stopping: open requests have %g s to finish; Ctrl-C again to quit", allowed)
+        logger.info("Stopping; a second Ctrl-C quits at once")
         router = self._group.router
         router.send_signal(signal.SIGTERM)
         deadline = time.monotonic() + allowed + GRACE_SECONDS

@@ -1,0 +1,27 @@
+# docker build --tag shoal .                                        for CPUs
+# docker build --tag shoal:cuda --build-arg DEVICE=cuda .           for NVIDIA GPUs
+FROM python:3.12-slim
+
+ARG DEVICE=cpu
+ARG TORCH_VERSION=2.13.0
+
+# PyPI's torch for Linux carries the CUDA libraries. Triton compiles its launchers with gcc.
+RUN if [ "$DEVICE" = cuda ]; then \
+        apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && \
+        rm -r /var/lib/apt/lists/* && \
+        pip install --no-cache-dir "torch==$TORCH_VERSION"; \
+    else \
+        pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu \
+            "torch==$TORCH_VERSION"; \
+    fi
+
+RUN --mount=target=/source pip install --no-cache-dir "/source[otlp]"
+
+# The port and the volume are TGI's, so that its `docker run` lines keep working.
+ENV PORT=80 \
+    HF_HOME=/data \
+    XDG_CACHE_HOME=/data/cache \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 80 81
+
+ENTRYPOINT ["text-generation-launcher"]
