@@ -1,0 +1,168 @@
+"""One HTTP request or gRPC call, and the generations that it runs.
+
+A call owns every generation that it admits, and `close` cancels those still running. So however
+the call ends (an answer, an error, a disconnect, a deadline), nothing outlives it.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+from shoal_router.api.answer import Answer
+from shoal_router.api.chat.template import ChatTemplate
+from shoal_router.api.errors import ListTooLong, Refused
+from shoal_router.api.sampling import SEED_RANGE
+from shoal_router.config import RouterConfig
+from shoal_router.engine import Engine
+from shoal_router.errors import RequestError
+from shoal_router.generation import Generation
+from shoal_router.request import Event, Finish, Request
+from shoal_router.validation import Prepared
+
+if TYPE_CHECKING:
+    from shoal_router.api.tracing import Trace
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Running already, or to be admitted in the background when its turn comes.
+Job = Generation | Prepared
+
+
+class Call:
+    def __init__(
+        self, config: RouterConfig, engine: Engine, template: ChatTemplate, trace: "Trace | None"
+    ) -> None:
+        self.id = secrets.token_hex(12)
+        self.config = config
+        self.engine = engine
+        self.template = template
+        self._trace = trace
+        self._open: set[Generation] = set()
+
+    async def prepare(self, request: Request, copies: int = 1) -> list[Prepared]:
+        """Copy i of a seeded request takes seed + i, so that copies differ and each replays."""
+        prepared = [await self.engine.prepare(request)]
+        for copy in range(1, copies):
+            await asyncio.sleep(0)
+            seed = None if request.seed is None else (request.seed + copy) % SEED_RANGE
+            again = replace(
+                request, id=f"{request.id}.{copy}", prompt=prepared[0].token_ids, seed=seed
+            )
+            prepared.append(await self.engine.prepare(again))
+        return prepared
+
+    async def start(
+        self, request: Request, copies: int = 1, *, background: bool = False
+    ) -> list[Generation]:
+        return await self.admit(await self.prepare(request, copies), background=background)
+
+    async def admit(
+        self, prepared: Sequence[Prepared], *, background: bool = False
+    ) -> list[Generation]:
+        if background:
+            generations = await self.engine.admit_background(*prepared)
+        else:
+            generations = self.engine.admit(*prepared)
+        self._open.update(generations)
+        return generations
+
+    async def collect(self, jobs: Sequence[Job]) -> list[Answer]:
+        async def collect_one(_: int, job: Job) -> Answer:
+            generation = await self._running(job)
+            answer = Answer.join(await generation.collect())
+            self._finished(generation, answer.finish)
+            return answer
+
+        return await self._each(jobs, collect_one)
+
+    async def stream(
+        self, jobs: Sequence[Job], on_event: Callable[[int, Event], Awaitable[None]]
+    ) -> None:
+        """Hands over each event with the index of its job. Those of different jobs interleave."""
+
+        async def stream_one(index: int, job: Job) -> None:
+            with await self._running(job) as generation:
+                async for event in generation:
+                    if event.finish:
+                        self._finished(generation, event.finish)
+                    await on_event(index, event)
+
+        await self._each(jobs, stream_one)
+
+    def check_list(self, name: str, length: int) -> None:
+        if length > (limit := self.config.max_client_batch_size):
+            raise ListTooLong(
+                f"`{name}` has {length} items, and the limit is {limit}. "
+                "Split the list, or raise --max-client-batch-size."
+            )
+
+    async def run_list(
+        self, items: Sequence[Item], answer: Callable[[str, Item], Awaitable[Result]]
+    ) -> list[Result | RequestError]:
+        """Runs `answer(request id, item)` for each item. One that fails gives its error."""
+        self.check_list("requests", len(items))
+
+        async def answer_one(index: int, item: Item) -> Result | RequestError:
+            try:
+                return await answer(f"{self.id}-{index}", item)
+            except RequestError as error:
+                self._count(error)
+                return error.with_traceback(None)
+
+        return await self._each(items, answer_one)
+
+    def report(self, error: RequestError) -> None:
+        """Records the error that ends this call."""
+        self._count(error)
+        if self._trace:
+            self._trace.fail(error)
+
+    def close(self) -> None:
+        for generation in self._open:
+            generation.close()
+        if self._trace:
+            self._trace.end(self.id)
+
+    async def _each(
+        self, items: Sequence[Item], work: Callable[[int, Item], Awaitable[Result]]
+    ) -> list[Result]:
+        """Results in order. Works on as many at once as the server holds; one error ends all."""
+        if len(items) == 1:
+            return [await work(0, items[0])]
+        results: dict[int, Result] = {}
+        waiting = enumerate(items)
+
+        async def worker() -> None:
+            for index, item in waiting:
+                results[index] = await work(index, item)
+                await asyncio.sleep(0)  # a refused item never waits, and must not hog the loop
+
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(len(items), self.engine.info.max_concurrent_requests)):
+                    workers.create_task(worker())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [results[index] for index in range(len(items))]
+
+    async def _running(self, job: Job) -> Generation:
+        if isinstance(job, Prepared):
+            [job] = await self.admit([job], background=True)
+        return job
+
+    def _finished(self, generation: Generation, finish: Finish) -> None:
+        self._open.discard(generation)
+        if self._trace:
+            self._trace.add_generation(generation.prepared.request.id, finish)
+
+    def _count(self, error: RequestError) -> None:
+        if isinstance(error, Refused):
+            self.engine.metrics.count_refusal(error.metric_label)
+            # The message may quote the request, so it stays out of the log.
+            logger.info("Refused: %s", error.error_type, extra={"request_id": self.id})

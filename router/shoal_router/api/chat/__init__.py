@@ -1,0 +1,1 @@
+"""Conversations, the same on every API: templates, truncation and tool calls."""

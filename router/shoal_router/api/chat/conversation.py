@@ -1,0 +1,63 @@
+"""A chat as the client sent it, whichever API it came by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shoal_router.api.errors import Refused
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    role: str
+    content: str | None
+    name: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+
+@dataclass(frozen=True)
+class Tool:
+    # `name`, `description` and `parameters`, in the client's order, which templates print.
+    function: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.function["name"])
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    """A choice that is certainly a tool's name, even if that name is `auto`."""
+
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: str | NamedTool = "auto"  # auto, none, required, or a tool's name
+    parallel_tool_calls: bool | None = None  # None: if the model was trained for it
+    tool_prompt: str | None = None
+    truncate: int | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+def check_chat_size(messages: int, tools: int) -> None:
+    """Takes counts, so that an API can refuse a huge chat before converting it."""
+    if not 1 <= messages <= MAX_MESSAGES:
+        raise Refused(f"`messages` has {messages} items, and must have 1 to {MAX_MESSAGES}.")
+    if tools > MAX_TOOLS:
+        raise Refused(f"`tools` has {tools} items, and the limit is {MAX_TOOLS}.")

@@ -1,0 +1,34 @@
+"""Refusals that an API makes itself, before the engine sees the request."""
+
+from shoal_router.errors import InvalidRequest, RequestError
+
+_MAX_MESSAGE_CHARACTERS = 2000
+
+
+class Refused(InvalidRequest):
+    metric_label = "validation"
+
+
+class TemplateError(Refused):
+    error_type = "template_error"
+    metric_label = "template"
+
+
+class ToolError(Refused):
+    error_type = "tool_error"
+
+
+class ListTooLong(Refused):
+    error_type = "batch size exceeded"
+
+
+class Unauthenticated(RequestError):
+    error_type = "authentication"
+
+
+def message_of(error: RequestError) -> str:
+    """Short and encodable, whatever input it quotes: gRPC carries it in a header."""
+    message = str(error)
+    if len(message) > _MAX_MESSAGE_CHARACTERS:
+        message = message[:_MAX_MESSAGE_CHARACTERS] + "..."
+    return message.encode(errors="backslashreplace").decode()

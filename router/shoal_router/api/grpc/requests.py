@@ -1,0 +1,94 @@
+"""From gRPC messages to the engine's request."""
+
+from dataclasses import replace
+
+from pydantic_core import from_json
+
+from shoal_proto import generation_pb2 as pb
+from shoal_router.api.call import Call
+from shoal_router.api.chat.conversation import Chat, Message, Tool, ToolCall, check_chat_size
+from shoal_router.api.chat.prompt import ChatPrompt, chat_prompt
+from shoal_router.api.errors import Refused, ToolError
+from shoal_router.api.sampling import JSON_OBJECT, PARAMETERS, with_sampling
+from shoal_router.request import Grammar, Request
+
+
+async def translate(
+    call: Call, request_id: str, message: pb.GenerateRequest
+) -> tuple[Request, ChatPrompt | None]:
+    given = message.parameters
+    request = _request(request_id, given)
+    asked = given.do_sample if given.HasField("do_sample") else None
+    match message.WhichOneof("input"):
+        case "chat":
+            prompt = await chat_prompt(call, chat_of(message.chat, request.truncate))
+            request = with_sampling(request, asked=asked, otherwise=False, model=call.engine.info)
+            return prompt.apply(request), prompt
+        case "token_ids":
+            request = replace(request, prompt=list(message.token_ids.ids))
+        case "prompt":
+            request = replace(request, prompt=message.prompt)
+        case _:
+            raise Refused("The request needs a `prompt`, `token_ids` or `chat`.")
+    return with_sampling(request, asked=asked, otherwise=False), None
+
+
+def _request(request_id: str, given: pb.Parameters) -> Request:
+    fields = {field.name: value for field, value in given.ListFields()}
+    named = {name: float(fields[name]) for name in PARAMETERS if name in fields}
+    return Request(
+        id=request_id,
+        prompt="",
+        truncate=fields.get("truncate"),
+        max_new_tokens=fields.get("max_new_tokens"),
+        stop=list(given.stop),
+        ignore_eos=given.ignore_eos,
+        seed=fields.get("seed"),
+        parameters={**given.extra_parameters, **named},
+        logit_bias=dict(given.logit_bias),
+        grammar=_grammar(given),
+        top_n=given.top_n_tokens,
+        prompt_logprobs=given.prompt_logprobs,
+        adapter_id=given.adapter_id or None,
+        cache_salt=given.cache_salt,
+    )
+
+
+def _grammar(given: pb.Parameters) -> Grammar | None:
+    if given.HasField("json_schema"):
+        return Grammar("json_schema", given.json_schema)
+    if given.HasField("regex"):
+        return Grammar("regex", given.regex)
+    return JSON_OBJECT if given.json_object else None
+
+
+def chat_of(chat: pb.Chat, truncate: int | None = None) -> Chat:
+    check_chat_size(len(chat.messages), len(chat.tools))
+    return Chat(
+        messages=[_message(message) for message in chat.messages],
+        tools=[_tool(tool) for tool in chat.tools],
+        tool_choice=chat.tool_choice or "auto",
+        truncate=truncate,
+    )
+
+
+def _message(message: pb.Message) -> Message:
+    return Message(
+        role=message.role,
+        content=None if message.tool_calls and not message.content else message.content,
+        name=message.name or None,
+        tool_calls=[ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls],
+        tool_call_id=message.tool_call_id or None,
+    )
+
+
+def _tool(tool: pb.Tool) -> Tool:
+    function: dict[str, object] = {"name": tool.name}
+    if tool.description:
+        function["description"] = tool.description
+    if tool.parameters:
+        try:
+            function["parameters"] = from_json(tool.parameters)
+        except ValueError as error:
+            raise ToolError(f"The `parameters` of {tool.name!r} are not JSON: {error}.") from None
+    return Tool(function)

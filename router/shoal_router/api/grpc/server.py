@@ -1,0 +1,84 @@
+"""Hosts the gRPC service, with standard health checking and reflection."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shoal_proto import generation_pb2, generation_pb2_grpc
+from shoal_router.api.grpc.servicer import GenerationServicer
+from shoal_router.api.ports import Port
+from shoal_router.api.service import Service
+
+_SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+_MAX_MESSAGE_BYTES = 64 * 2**20  # for a list; each of its items is held to --payload-limit
+_WATCH_SECONDS = 0.1
+
+_Status = health_pb2.HealthCheckResponse
+
+
+class _Health(health_pb2_grpc.HealthServicer):
+    """Reads the state when asked, so that it never disagrees with /health."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def _status(self, name: str) -> _Status:
+        if name not in ("", _SERVICE):
+            return _Status(status=_Status.SERVICE_UNKNOWN)
+        return _Status(status=_Status.SERVING if self._service.healthy else _Status.NOT_SERVING)
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> _Status:
+        status = self._status(request.service)
+        if status.status == _Status.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"The service here is {_SERVICE}.")
+        return status
+
+    async def Watch(
+        self, request: health_pb2.HealthCheckRequest, context: Any
+    ) -> AsyncIterator[_Status]:
+        last = None
+        while True:
+            if (status := self._status(request.service)) != last:
+                yield (last := status)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+
+@asynccontextmanager
+async def serving_grpc(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
+    config = service.config
+    server = grpc.aio.server(
+        options=[
+            ("grpc.so_reuseport", 0),  # or two servers share a port without a word
+            ("grpc.max_receive_message_length", max(_MAX_MESSAGE_BYTES, config.payload_limit)),
+            ("grpc.max_send_message_length", -1),
+            # A client may ping as often as it likes, with or without a call open.
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.max_ping_strikes", 0),
+            # Find clients that vanished without closing, and free their requests.
+            ("grpc.keepalive_time_ms", 60_000),
+        ]
+    )
+    generation_pb2_grpc.add_GenerationServicer_to_server(GenerationServicer(service), server)
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
+    reflection.enable_server_reflection([_SERVICE, _HEALTH, reflection.SERVICE_NAME], server)
+
+    port.close()  # gRPC cannot adopt a socket
+    try:
+        if config.tls_cert and config.tls_key:
+            pair = (config.tls_key.read_bytes(), config.tls_cert.read_bytes())
+            server.add_secure_port(port.address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(port.address)
+    except RuntimeError:
+        raise port.error(RuntimeError("gRPC could not bind to it")) from None
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(flush_seconds)

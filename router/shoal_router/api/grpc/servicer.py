@@ -1,0 +1,130 @@
+"""shoal.v1.Generation. A deadline or a cancellation cancels the handler, which closes its call."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from shoal_proto import generation_pb2 as pb
+from shoal_proto import generation_pb2_grpc
+from shoal_router.api.call import Call
+from shoal_router.api.chat.prompt import chat_prompt
+from shoal_router.api.errors import Refused, Unauthenticated, message_of
+from shoal_router.api.grpc.requests import chat_of, translate
+from shoal_router.api.grpc.responses import Responder
+from shoal_router.api.service import VERSION, Service
+from shoal_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from shoal_router.generation import Generation
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+_CODES = {
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class GenerationServicer(generation_pb2_grpc.GenerationServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
+        async with self._call("Generate", context) as call:
+            return await _generate(call, call.id, request, background=request.background)
+
+    async def GenerateStream(  # type: ignore[override]
+        self, request: pb.GenerateRequest, context: _Context
+    ) -> None:
+        """Writes, and does not yield: a generator cancelled during a write would stay open."""
+        async with self._call("GenerateStream", context) as call:
+            generations, responder = await _start(call, call.id, request, request.background)
+            await call.stream(generations, lambda _, event: context.write(responder.piece(event)))
+
+    async def GenerateBatch(
+        self, request: pb.GenerateBatchRequest, context: _Context
+    ) -> pb.GenerateBatchResponse:
+        async with self._call("GenerateBatch", context) as call:
+            results = await call.run_list(
+                request.requests, lambda name, item: _generate(call, name, item, background=True)
+            )
+            return pb.GenerateBatchResponse(results=map(_batch_result, results))
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
+        async with self._call("Tokenize", context) as call:
+            _check_size(call, request)
+            is_chat = request.HasField("chat")
+            text = request.prompt
+            if is_chat:
+                text = (await chat_prompt(call, chat_of(request.chat))).text
+            spans = await call.engine.tokenizer.spans(text, add_special_tokens=not is_chat)
+            tokens = (pb.TokenSpan(id=s.id, text=s.text, start=s.start, stop=s.stop) for s in spans)
+            return await asyncio.to_thread(pb.TokenizeResponse, tokens=tokens, text=text)
+
+    async def Info(self, request: pb.InfoRequest, context: _Context) -> pb.InfoResponse:
+        config, info = self._service.config, self._service.engine.info
+        return pb.InfoResponse(
+            version=VERSION,
+            model_id=info.model_id,
+            model_sha=info.model_sha or "",
+            dtype=info.dtype,
+            quantize=info.quantize or "",
+            device=info.device,
+            backend=info.backend,
+            num_shards=info.num_shards,
+            adapters=info.adapters,
+            max_concurrent_requests=info.max_concurrent_requests,
+            max_input_tokens=info.max_input_tokens,
+            max_total_tokens=info.max_total_tokens,
+            max_batch_prefill_tokens=info.max_batch_prefill_tokens,
+            max_batch_total_tokens=info.max_batch_total_tokens,
+            max_client_batch_size=config.max_client_batch_size,
+            max_stop_sequences=config.max_stop_sequences,
+            max_top_n_tokens=config.max_top_n_tokens,
+        )
+
+    @asynccontextmanager
+    async def _call(self, method: str, context: _Context) -> AsyncIterator[Call]:
+        metadata = context.invocation_metadata() or ()
+        headers = {name: value for name, value in metadata if isinstance(value, str)}
+        try:
+            with self._service.call(f"shoal.v1.Generation/{method}", headers) as call:
+                context.set_trailing_metadata([("x-request-id", call.id)])
+                yield call
+        except RequestError as error:
+            codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+            await context.abort(next(codes, grpc.StatusCode.INTERNAL), message_of(error))
+
+
+async def _start(
+    call: Call, request_id: str, message: pb.GenerateRequest, background: bool
+) -> tuple[list[Generation], Responder]:
+    _check_size(call, message)
+    request, prompt = await translate(call, request_id, message)
+    return await call.start(request, background=background), Responder(prompt)
+
+
+async def _generate(
+    call: Call, request_id: str, message: pb.GenerateRequest, *, background: bool
+) -> pb.GenerateResponse:
+    generations, responder = await _start(call, request_id, message, background)
+    [answer] = await call.collect(generations)
+    parameters = message.parameters
+    return responder.whole(answer, with_tokens=parameters.details or parameters.top_n_tokens > 0)
+
+
+def _batch_result(result: pb.GenerateResponse | RequestError) -> pb.BatchResult:
+    if isinstance(result, RequestError):
+        return pb.BatchResult(error=pb.Error(message=message_of(result), type=result.error_type))
+    return pb.BatchResult(response=result)
+
+
+def _check_size(call: Call, message: pb.GenerateRequest | pb.TokenizeRequest) -> None:
+    if (size := message.ByteSize()) > (limit := call.config.payload_limit):
+        raise Refused(
+            f"The request has {size} bytes, and the limit is {limit}. "
+            "Send less, or raise --payload-limit."
+        )

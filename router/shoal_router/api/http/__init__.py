@@ -1,0 +1,1 @@
+"""What the TGI and OpenAI routes share: the application, its gate, errors and streams."""

@@ -1,0 +1,41 @@
+"""Assembles the HTTP application."""
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from shoal_router.api.http import invocations
+from shoal_router.api.http.errors import EXCEPTION_HANDLERS
+from shoal_router.api.http.gate import Gate
+from shoal_router.api.openai import chat, completions, models
+from shoal_router.api.service import VERSION, Service
+from shoal_router.api.tgi import generate, status, tokenize
+
+_ROUTES = (generate, tokenize, chat, completions, models, invocations, status)
+
+
+def create_api() -> FastAPI:
+    """The routes and their OpenAPI schema, tied to no engine."""
+    api = FastAPI(
+        title="Shoal",
+        version=VERSION,
+        openapi_url="/api-doc/openapi.json",
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers=dict(EXCEPTION_HANDLERS),
+    )
+    for module in _ROUTES:
+        api.include_router(module.router)
+    return api
+
+
+def create_app(service: Service) -> ASGIApp:
+    api = create_api()
+    api.state.service = service
+    return CORSMiddleware(
+        Gate(api, service),
+        allow_origins=service.config.cors_allow_origin or ["*"],
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["*"],
+    )

@@ -1,0 +1,100 @@
+"""The request fields that the TGI and OpenAI routes share.
+
+Bodies check types. The engine checks values, so that a limit is stated once for every API.
+"""
+
+import json
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from shoal_router.api.errors import Refused
+from shoal_router.api.sampling import JSON_OBJECT, PARAMETERS
+from shoal_router.request import Grammar
+
+Item = TypeVar("Item")
+
+# Stops at the first bad item: a megabyte of them must not make a megabyte of errors.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+class Body(BaseModel):
+    """Ignores unknown fields, and converts nothing: "5" is not a number."""
+
+    model_config = ConfigDict(strict=True, protected_namespaces=())
+
+
+class GrammarSpec(Body):
+    """A constraint on the output, in TGI's form or OpenAI's."""
+
+    type: Literal["text", "regex", "json", "json_object", "json_schema"]
+    value: str | dict[str, Any] | None = Field(None, description="A regex or a JSON schema.")
+    json_schema: dict[str, Any] | None = Field(None, description="`{name, schema}`, as OpenAI's.")
+
+    def grammar(self) -> Grammar | None:
+        if self.type == "text":
+            return None
+        if self.type == "regex":
+            if not isinstance(self.value, str):
+                raise Refused("A grammar of type `regex` needs a string as its `value`.")
+            return Grammar("regex", self.value)
+        schema = self._wrapped_schema() if self.type == "json_schema" else self.value
+        if schema is None:
+            return JSON_OBJECT
+        return Grammar("json_schema", schema if isinstance(schema, str) else json.dumps(schema))
+
+    def _wrapped_schema(self) -> object:
+        wrapper = self.json_schema or self.value
+        if not isinstance(wrapper, dict) or wrapper.get("schema") is None:
+            raise Refused(
+                "A grammar of type `json_schema` needs `json_schema` or `value` to be "
+                '{"schema": <the schema>}.'
+            )
+        return wrapper["schema"]
+
+
+class SamplingFields(Body):
+    """A field that is null or absent is off."""
+
+    temperature: float | None = Field(None, description="Divides the logits.")
+    top_k: Integer | None = Field(None, description="Keep the k likeliest tokens.")
+    top_p: float | None = Field(None, description="Keep the likeliest tokens up to this mass.")
+    min_p: float | None = Field(None, description="Keep tokens this likely, relative to the best.")
+    typical_p: float | None = Field(None, description="Keep the most typical, up to this mass.")
+    repetition_penalty: float | None = Field(None, description="On tokens in prompt or output.")
+    frequency_penalty: float | None = Field(None, description="Times the count in the output.")
+    presence_penalty: float | None = Field(None, description="Once, if in the output.")
+    min_new_tokens: Integer | None = Field(None, description="No EOS before this many tokens.")
+    watermark: bool | None = None
+    extra_parameters: dict[str, float] | None = Field(
+        None, description="Parameters of logits processors that have no field here."
+    )
+    logit_bias: dict[str, float] | Items[float] | None = Field(
+        None, description="Added to logits: a map from token id, or a list indexed by token id."
+    )
+    stop: str | Items[str] | None = Field(None, description="Generation ends at any of these.")
+    ignore_eos: bool | None = None
+    cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
+
+    def processor_parameters(self) -> dict[str, float]:
+        values = {name: getattr(self, name) for name in PARAMETERS}
+        given = {name: float(value) for name, value in values.items() if value is not None}
+        return {**(self.extra_parameters or {}), **given}
+
+    def stop_strings(self) -> list[str]:
+        if isinstance(self.stop, str):
+            return [self.stop] if self.stop else []
+        return self.stop or []
+
+    def bias_by_token(self) -> dict[int, float]:
+        if isinstance(self.logit_bias, list):
+            return {token: bias for token, bias in enumerate(self.logit_bias) if bias}
+        return {_token_id(key): bias for key, bias in (self.logit_bias or {}).items()}
+
+
+def _token_id(key: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", key):
+        raise Refused(f'`logit_bias` has the key {key[:40]!r}. Keys are token ids, such as "42".')
+    return int(key)

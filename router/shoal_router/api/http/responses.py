@@ -1,0 +1,79 @@
+"""JSON responses and server-sent events."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from shoal_router.api.call import Call
+from shoal_router.errors import RequestError
+
+KEEP_ALIVE_SECONDS = 15.0
+
+Emit = Callable[[object], Awaitable[None]]
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: object) -> bytes:
+        return to_json(content, inf_nan_mode="null")
+
+
+class EventStream(Response):
+    """Sends what `produce` emits, then `terminator`; or, if it fails, an error and no terminator.
+
+    Events are ASCII, because some clients split lines at Unicode's separators too.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self,
+        call: Call,
+        produce: Callable[[Emit], Awaitable[None]],
+        *,
+        error_body: Callable[[RequestError], object],
+        headers: Mapping[str, str],
+        terminator: bytes = b"",
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers({**headers, "cache-control": "no-cache", "x-accel-buffering": "no"})
+        self._call = call
+        self._produce = produce
+        self._error_body = error_body
+        self._terminator = terminator
+        self._last_write = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def emit(event: object) -> None:
+            self._last_write = time.monotonic()
+            await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        keep_alive = asyncio.create_task(self._keep_alive(send))
+        ending = self._terminator
+        try:
+            await self._produce(emit)
+        except RequestError as error:
+            self._call.report(error)
+            ending = _frame(self._error_body(error))
+        finally:
+            keep_alive.cancel()
+        await send({"type": "http.response.body", "body": ending})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """A comment now and then stops proxies from closing a stream that waits its turn."""
+        while True:
+            await asyncio.sleep(self._last_write + KEEP_ALIVE_SECONDS - time.monotonic())
+            if time.monotonic() >= self._last_write + KEEP_ALIVE_SECONDS:
+                self._last_write = time.monotonic()
+                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+
+
+def _frame(event: object) -> bytes:
+    return b"data: %b\n\n" % to_json(event, inf_nan_mode="null", ensure_ascii=True)

@@ -1,0 +1,76 @@
+"""How a route gets its body, its call and the service."""
+
+import codecs
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic_core import from_json
+
+from shoal_router.api.call import Call
+from shoal_router.api.http.errors import BadBody
+from shoal_router.api.service import Service
+
+
+class _ParsedRequest(Request):
+    parsed: Any
+
+    async def json(self) -> Any:
+        return self.parsed
+
+
+class _JsonRoute(APIRoute):
+    """Parses with pydantic's parser, which bounds nesting and refuses lone surrogates."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def parse_and_handle(request: Request) -> Response:
+            request = _ParsedRequest(request.scope, request.receive)
+            request.parsed = _parse(request.headers.get("content-type", ""), await request.body())
+            response = await handle(request)
+            response.headers["x-request-id"] = request.state.call.id
+            return response
+
+        return parse_and_handle
+
+
+def _parse(content_type: str, body: bytes) -> Any:
+    media_type = content_type.partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        raise BadBody(
+            415, f"The content type is {media_type!r}. Send `Content-Type: application/json`."
+        )
+    try:
+        return from_json(body.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise BadBody(400, f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def work_router(tag: str, error_body: type) -> APIRouter:
+    """For POST routes. The gate checks the API key; it is named here for /docs."""
+    api_key = HTTPBearer(auto_error=False, description="Needed only with --api-key.")
+    return APIRouter(
+        route_class=_JsonRoute,
+        tags=[tag],
+        dependencies=[Depends(api_key)],
+        responses={
+            status: {"model": error_body} for status in (400, 401, 413, 415, 422, 424, 429, 503)
+        },
+    )
+
+
+async def _call(request: Request) -> Call:
+    call: Call = request.state.call
+    return call
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+CurrentCall = Annotated[Call, Depends(_call)]
+CurrentService = Annotated[Service, Depends(_service)]

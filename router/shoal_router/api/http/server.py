@@ -1,0 +1,62 @@
+"""Hosts the HTTP application on uvicorn."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+
+from shoal_router.api.http.app import create_app
+from shoal_router.api.ports import Port
+from shoal_router.api.service import Service
+
+# Longer than load balancers keep an idle connection (commonly 60 s), so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.accepting = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves signals to the router, which has more to stop than HTTP."""
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self.accepting.set()
+
+
+@asynccontextmanager
+async def serving_http(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        create_app(service),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level=logging.WARNING,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=flush_seconds,
+        ssl_certfile=service.config.tls_cert,
+        ssl_keyfile=service.config.tls_key,
+    )
+    config.load()
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([port.listen()]))
+    serving.add_done_callback(lambda _: server.accepting.set())
+    try:
+        await server.accepting.wait()
+        if serving.done():
+            serving.result()
+        yield
+    finally:
+        server.should_exit = True
+        await serving

@@ -1,0 +1,184 @@
+"""/v1/completions."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastapi import Response
+from typing_extensions import TypedDict
+
+from shoal_router.api.answer import Answer, best_first
+from shoal_router.api.call import Call, Job
+from shoal_router.api.errors import ListTooLong, Refused
+from shoal_router.api.http.errors import OpenAIErrorBody
+from shoal_router.api.http.headers import compute_headers, timing_headers
+from shoal_router.api.http.responses import JsonResponse
+from shoal_router.api.http.routing import CurrentCall, work_router
+from shoal_router.api.openai.requests import CompletionRequest
+from shoal_router.api.openai.responses import (
+    Envelope,
+    Reason,
+    envelope,
+    reason_of,
+    stream_choices,
+    usage_of,
+)
+from shoal_router.api.sampling import with_sampling
+from shoal_router.errors import InvalidRequest
+from shoal_router.request import Event, Finish, Token
+from shoal_router.validation import Prepared
+
+MAX_LIST_CHOICES = 4096  # or --max-client-batch-size, if that is more
+
+router = work_router("OpenAI", OpenAIErrorBody)
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Reason | None
+
+
+@router.post(
+    "/v1/completions",
+    response_model=Envelope[CompletionChoice],
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
+    """Continues a prompt, or each of a list. A list waits for room, and is never refused for it."""
+    prompts, n, candidates = body.prompts(), body.n or 1, _candidates(call, body)
+    prepared = await _prepare(call, body, prompts, candidates)
+    echoes = [await _echo(call, each) if body.echo else "" for each in prompts]
+    writers = [_Writer(body, i, echoes[i // n]) for i in range(len(prompts) * n)]
+    jobs: Sequence[Job] = prepared if len(prompts) > 1 else await call.admit(prepared)
+
+    model = body.adapter(call) or call.engine.info.model_id
+    response = envelope(f"cmpl-{call.id}", "text_completion", model, list[CompletionChoice]())
+    headers = compute_headers(call.engine.info, prompts)
+    if body.stream:
+        return stream_choices(
+            call,
+            body,
+            jobs,
+            response,
+            lambda i, e: writers[i].piece(e),
+            headers,
+            usage_on_finish=True,
+        )
+
+    answers = await call.collect(jobs)
+    finishes = [answer.finish for answer in answers]
+    if candidates > n:
+        groups = (answers[i : i + candidates] for i in range(0, len(answers), candidates))
+        answers = [answer for group in groups for answer in best_first(group)[:n]]
+    for writer, answer in zip(writers, answers, strict=True):
+        response["choices"].append(writer.whole(answer))
+        await asyncio.sleep(0)  # a long list with logprobs would hold up every stream
+    response["usage"] = usage_of(finishes, candidates)
+    return JsonResponse(response, headers=headers | timing_headers(finishes))
+
+
+def _candidates(call: Call, body: CompletionRequest) -> int:
+    """How many to generate for each prompt."""
+    n = body.n or 1
+    if body.best_of is None or body.best_of in (1, n):
+        return n
+    if not n < body.best_of <= (limit := call.config.max_best_of):
+        raise Refused(
+            f"`best_of` is {body.best_of}, and must be at least `n` ({n}) "
+            f"and at most {limit} (--max-best-of)."
+        )
+    if body.stream:
+        raise Refused("`best_of` above `n` cannot be streamed.")
+    return body.best_of
+
+
+async def _prepare(
+    call: Call, body: CompletionRequest, prompts: Sequence[str | list[int]], copies: int
+) -> list[Prepared]:
+    """Checks every prompt before any starts: this route has no way to fail one alone."""
+    call.check_list("prompt", len(prompts))
+    limit = max(MAX_LIST_CHOICES, call.config.max_client_batch_size)
+    if (total := len(prompts) * copies) > limit:
+        raise ListTooLong(f"The prompts times `n` make {total} choices, and the limit is {limit}.")
+    request = replace(
+        with_sampling(body.request(call), asked=None, otherwise=True),
+        top_n=body.logprobs or 0,
+        prompt_logprobs=bool(body.echo) and body.logprobs is not None,
+    )
+    if len(prompts) == 1:
+        return await call.prepare(replace(request, prompt=prompts[0]), copies)
+    prepared = []
+    for index, prompt in enumerate(prompts):
+        item = replace(request, id=f"{call.id}-{index}", prompt=prompt)
+        try:
+            prepared += await call.prepare(item, copies)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"Prompt {index}: {error}") from None
+        await asyncio.sleep(0)
+    return prepared
+
+
+async def _echo(call: Call, prompt: str | list[int]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    decode = call.engine.tokenizer.pretrained.backend_tokenizer.decode
+    return str(await asyncio.to_thread(decode, prompt, skip_special_tokens=False))
+
+
+class _Writer:
+    """Writes one choice, whole or piece by piece. The echo goes before the first piece."""
+
+    def __init__(self, body: CompletionRequest, index: int, echo: str) -> None:
+        self._with_logprobs = body.logprobs is not None
+        self._index = index
+        self._echo = echo
+        self._offset = 0
+
+    def piece(self, event: Event) -> CompletionChoice:
+        tokens = (*event.prefill, event.token) if event.token else event.prefill
+        return self._choice(event.text, tokens, event.finish)
+
+    def whole(self, answer: Answer) -> CompletionChoice:
+        return self._choice(answer.text, (*answer.prefill, *answer.tokens), answer.finish)
+
+    def _choice(
+        self, text: str, tokens: Sequence[Token], finish: Finish | None
+    ) -> CompletionChoice:
+        echo, self._echo = self._echo, ""
+        return {
+            "index": self._index,
+            "text": echo + text,
+            "logprobs": self._logprobs(tokens) if self._with_logprobs else None,
+            "finish_reason": reason_of(finish) if finish else None,
+        }
+
+    def _logprobs(self, tokens: Sequence[Token]) -> CompletionLogprobs:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += 0 if token.special else len(token.text)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [_top(token) for token in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _top(token: Token) -> dict[str, float | None] | None:
+    """The alternatives and the token itself. Of two with one text, the likelier stays."""
+    if token.logprob is None:
+        return None
+    top: dict[str, float | None] = {}
+    for each in (*token.top, token):
+        top.setdefault(each.text, each.logprob)
+    return top

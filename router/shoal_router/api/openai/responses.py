@@ -1,0 +1,102 @@
+"""What completions and chats have in common: the envelope, usage, and the course of a stream."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Generic, Literal, NotRequired, TypeVar
+
+from typing_extensions import TypedDict
+
+from shoal_router.api.call import Call, Job
+from shoal_router.api.http.errors import openai_error
+from shoal_router.api.http.responses import Emit, EventStream
+from shoal_router.api.openai.requests import OpenAIRequest
+from shoal_router.api.service import VERSION
+from shoal_router.request import Event, Finish, FinishReason
+
+Choice = TypeVar("Choice")
+Reason = Literal["stop", "length", "tool_calls"]
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Envelope(TypedDict, Generic[Choice]):
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[Choice]
+    usage: Usage | None
+    dropped_messages: NotRequired[int]
+
+
+def envelope(id_: str, kind: str, model: str, choices: list[Choice]) -> Envelope[Choice]:
+    return {
+        "id": id_,
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+        "system_fingerprint": f"{VERSION}-native",
+        "choices": choices,
+        "usage": None,
+    }
+
+
+def reason_of(finish: Finish) -> Reason:
+    return "length" if finish.reason == FinishReason.LENGTH else "stop"
+
+
+def usage_of(finishes: Sequence[Finish], per_prompt: int) -> Usage:
+    """`finishes` has `per_prompt` in a row for each prompt, which counts once."""
+    prompts = finishes[::per_prompt]
+    prompt_tokens = sum(finish.prompt_tokens for finish in prompts)
+    completion_tokens = sum(finish.generated_tokens for finish in finishes)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+    }
+
+
+def stream_choices(
+    call: Call,
+    body: OpenAIRequest,
+    jobs: Sequence[Job],
+    blank: Envelope[Choice],
+    to_choice: Callable[[int, Event], Choice | None],
+    headers: dict[str, str],
+    *,
+    usage_on_finish: bool = False,
+) -> EventStream:
+    """A chunk for each event that `to_choice` shows, then the usage if it was asked for."""
+    include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    finishes: dict[int, Finish] = {}
+
+    async def produce(emit: Emit) -> None:
+        async def on_event(index: int, event: Event) -> None:
+            usage = None
+            if event.finish:
+                finishes[index] = event.finish
+                if usage_on_finish and not include_usage:
+                    usage = usage_of([event.finish], 1)
+            if choice := to_choice(index, event):
+                await emit({**blank, "choices": [choice], "usage": usage})
+
+        await call.stream(jobs, on_event)
+        if include_usage:
+            in_order = [finishes[index] for index in range(len(jobs))]
+            await emit({**blank, "usage": usage_of(in_order, body.n or 1)})
+
+    return EventStream(
+        call, produce, error_body=openai_error, headers=headers, terminator=b"data: [DONE]\n\n"
+    )

@@ -1,0 +1,59 @@
+"""Claims a port at start, long before anything is ready to answer on it."""
+
+import errno
+import socket
+
+from shoal_router.errors import RouterError
+
+
+class Port:
+    """Bound but not listening: connections are refused, and no other process can take it."""
+
+    def __init__(self, hostname: str, number: int, flag: str) -> None:
+        self._flag = flag
+        try:
+            # IPv4 first, so that `localhost` is 127.0.0.1.
+            family, *_, address = min(socket.getaddrinfo(hostname, None, type=socket.SOCK_STREAM))
+            self._socket = socket.socket(family)
+        except (OSError, UnicodeError) as error:
+            raise RouterError(f"Cannot listen on --hostname {hostname}: {error}.") from None
+        self._host = str(address[0])
+        self.number = number
+        try:
+            # Reuse gets past the last run's closed connections; left on, it would let others bind.
+            self._allow_reuse(True)
+            self._socket.bind((self._host, number))
+            self._allow_reuse(False)
+        except (OSError, OverflowError) as error:
+            self.close()
+            raise self.error(error) from None
+        self.number = self._socket.getsockname()[1]
+
+    @property
+    def address(self) -> str:
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        return f"{host}:{self.number}"
+
+    def listen(self) -> socket.socket:
+        try:
+            self._allow_reuse(True)
+            self._socket.listen()
+        except OSError as error:
+            raise self.error(error) from None
+        return self._socket
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def error(self, cause: Exception) -> RouterError:
+        if isinstance(cause, OSError) and cause.errno == errno.EADDRINUSE:
+            reason = "the port is already in use"
+        else:
+            reason = getattr(cause, "strerror", None) or str(cause)
+        return RouterError(
+            f"Cannot listen on {self.address}: {reason}. "
+            f"Choose another with {self._flag} or --hostname."
+        )
+
+    def _allow_reuse(self, allow: bool) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allow)

@@ -1,0 +1,38 @@
+"""Decides, from what a client set and left unset, whether and how a request samples."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shoal_router.info import EngineInfo
+from shoal_router.request import Grammar, Request
+
+SEED_RANGE = 2**64
+JSON_OBJECT = Grammar("json_schema", '{"type": "object"}')
+
+_IMPLY_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+# The logits processors' parameters that have a field of the same name in every API.
+PARAMETERS = (*_IMPLY_SAMPLING, *_PENALTIES, "min_new_tokens", "watermark")
+
+
+def implies_sampling(parameters: Mapping[str, float]) -> bool:
+    return any(name in parameters for name in _IMPLY_SAMPLING)
+
+
+def with_sampling(
+    request: Request, *, asked: bool | None, otherwise: bool, model: EngineInfo | None = None
+) -> Request:
+    """The rule of /v1 and gRPC. The first of these that applies decides:
+
+    a temperature of 0 is greedy; a sampling parameter samples; the client's `asked`; the
+    generation_config.json of `model`, which also fills unset parameters; `otherwise`.
+    """
+    parameters = dict(request.parameters)
+    sample = True if implies_sampling(parameters) else asked
+    if model is not None:
+        parameters = {**model.default_parameters, **parameters}
+        sample = model.default_sample if sample is None else sample
+    if parameters.get("temperature") == 0:
+        del parameters["temperature"]
+        sample = False
+    return replace(request, parameters=parameters, sample=otherwise if sample is None else sample)

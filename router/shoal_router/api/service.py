@@ -1,0 +1,72 @@
+"""What the three APIs share for the life of the process."""
+
+import asyncio
+import hmac
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from shoal_router.api.call import Call
+from shoal_router.api.chat.template import ChatTemplate
+from shoal_router.api.errors import Unauthenticated
+from shoal_router.config import RouterConfig
+from shoal_router.engine import Engine
+from shoal_router.errors import RequestError, Unavailable
+
+if TYPE_CHECKING:
+    from shoal_router.api.tracing import Tracer
+
+VERSION = version("shoal")
+
+
+class Service:
+    def __init__(self, config: RouterConfig, engine: Engine, tracer: "Tracer | None") -> None:
+        self.config = config
+        self.engine = engine
+        self._tracer = tracer
+        self._template = ChatTemplate(engine.tokenizer.pretrained)
+        self._draining = False
+        self._open_calls = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    @property
+    def healthy(self) -> bool:
+        return self.engine.healthy and not self._draining
+
+    @contextmanager
+    def call(self, name: str, headers: Mapping[str, str]) -> Iterator[Call]:
+        """The one way in for work. Raises Unauthenticated, or Unavailable once draining."""
+        self._authenticate(headers.get("authorization", ""))
+        if self._draining:
+            raise Unavailable("The server is stopping and takes no new requests.")
+        trace = self._tracer.start(name, headers) if self._tracer else None
+        call = Call(self.config, self.engine, self._template, trace)
+        self._open_calls += 1
+        self._idle.clear()
+        try:
+            yield call
+        except RequestError as error:
+            call.report(error)
+            raise
+        finally:
+            self._open_calls -= 1
+            if not self._open_calls:
+                self._idle.set()
+            call.close()
+
+    async def drain(self) -> None:
+        """Refuses new calls, and returns when the open ones have been answered, lists and all."""
+        self._draining = True
+        await self._idle.wait()
+
+    def _authenticate(self, authorization: str) -> None:
+        if not self.config.api_key:
+            return
+        scheme, _, key = authorization.partition(" ")
+        matches = hmac.compare_digest(key.encode(), self.config.api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
+            raise Unauthenticated(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer <key>`."
+            )

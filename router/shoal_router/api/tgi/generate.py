@@ -1,0 +1,187 @@
+"""The native routes that generate."""
+
+from typing import cast
+
+from fastapi import Response
+from pydantic import ValidationError
+
+from shoal_router.api.answer import Answer, best_first
+from shoal_router.api.call import Call
+from shoal_router.api.errors import Refused
+from shoal_router.api.http.errors import ErrorBody, native_error, refusal_of
+from shoal_router.api.http.headers import compute_headers, timing_headers
+from shoal_router.api.http.responses import Emit, EventStream, JsonResponse
+from shoal_router.api.http.routing import CurrentCall, work_router
+from shoal_router.api.sampling import implies_sampling
+from shoal_router.api.tgi import schemas
+from shoal_router.api.tgi.schemas import BatchRequest, CompatGenerateRequest, GenerateRequest
+from shoal_router.errors import RequestError
+from shoal_router.request import Event, Request, Token
+
+router = work_router("TGI", ErrorBody)
+
+
+@router.post("/generate", response_model=schemas.GenerateResponse)
+async def generate(body: GenerateRequest, call: CurrentCall) -> Response:
+    """Generates one whole answer."""
+    answers = await _answers(call, call.id, body)
+    return JsonResponse(_response(body, answers), headers=_headers(call, body, answers[0]))
+
+
+@router.post(
+    "/generate_stream",
+    response_class=Response,
+    responses={200: {"model": schemas.StreamEvent, "content": {"text/event-stream": {}}}},
+)
+async def generate_stream(body: GenerateRequest, call: CurrentCall) -> Response:
+    """Sends an event for each token. The last has `generated_text`, or else is an error."""
+    if (body.parameters.best_of or 1) > 1:
+        raise Refused("`best_of` above 1 cannot be streamed. Use /generate.")
+    if body.parameters.decoder_input_details:
+        raise Refused("`decoder_input_details` cannot be streamed. Use /generate.")
+    generations = await call.start(_request(call.id, body))
+    pieces: list[str] = []
+
+    async def produce(emit: Emit) -> None:
+        await call.stream(generations, lambda _, event: emit(_stream_event(body, pieces, event)))
+
+    headers = compute_headers(call.engine.info, [body.inputs])
+    return EventStream(call, produce, error_body=native_error, headers=headers)
+
+
+@router.post(
+    "/",
+    response_model=list[schemas.GenerateResponse],
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def generate_or_stream(body: CompatGenerateRequest, call: CurrentCall) -> Response:
+    """As `/generate_stream` with `stream`; otherwise `/generate`'s answer in a list of one."""
+    if body.parameters.return_full_text is None:
+        tag = call.config.model_pipeline_tag
+        body.parameters.return_full_text = tag in (None, "text-generation")
+    if body.stream:
+        return await generate_stream(body, call)
+    answers = await _answers(call, call.id, body)
+    return JsonResponse([_response(body, answers)], headers=_headers(call, body, answers[0]))
+
+
+@router.post("/generate_batch", response_model=schemas.BatchResponse)
+async def generate_batch(body: BatchRequest, call: CurrentCall) -> Response:
+    """Answers a list of `/generate` bodies in order. Items wait for room, and fail alone."""
+
+    async def answer(request_id: str, item: object) -> schemas.GenerateResponse:
+        try:
+            checked = GenerateRequest.model_validate(item)
+        except ValidationError as error:
+            raise refusal_of(error.errors()) from None
+        return _response(checked, await _answers(call, request_id, checked, background=True))
+
+    results = await call.run_list(body.requests, answer)
+    shown = [native_error(each) if isinstance(each, RequestError) else each for each in results]
+    return JsonResponse({"results": shown})
+
+
+async def _answers(
+    call: Call, request_id: str, body: GenerateRequest, *, background: bool = False
+) -> list[Answer]:
+    """The best first, if there are several."""
+    request = _request(request_id, body)
+    best_of = body.parameters.best_of or 1
+    if best_of > 1:
+        if best_of > (limit := call.config.max_best_of):
+            raise Refused(f"`best_of` is {best_of}, and the limit is {limit} (--max-best-of).")
+        if not request.sample:
+            raise Refused("`best_of` above 1 needs sampling. Set `do_sample`.")
+        if request.seed is not None:
+            raise Refused("`best_of` above 1 cannot be used with `seed`.")
+    return best_first(await call.collect(await call.start(request, best_of, background=background)))
+
+
+def _request(request_id: str, body: GenerateRequest) -> Request:
+    given = body.parameters
+    parameters = given.processor_parameters()
+    if given.temperature == 1 and (given.best_of or 1) == 1:
+        del parameters["temperature"]  # to TGI it is the same as none, and implies no sampling
+    return Request(
+        id=request_id,
+        prompt=body.inputs,
+        truncate=given.truncate,
+        max_new_tokens=given.max_new_tokens,
+        stop=given.stop_strings(),
+        keep_stop=True,
+        ignore_eos=bool(given.ignore_eos),
+        sample=given.do_sample or implies_sampling(parameters),
+        seed=given.seed,
+        parameters=parameters,
+        logit_bias=given.bias_by_token(),
+        grammar=given.grammar.grammar() if given.grammar else None,
+        processed_logprobs=True,
+        top_n=given.top_n_tokens or 0,
+        prompt_logprobs=given.decoder_input_details,
+        adapter_id=given.adapter_id,
+        cache_salt=given.cache_salt or "",
+    )
+
+
+def _headers(call: Call, body: GenerateRequest, answer: Answer) -> dict[str, str]:
+    return compute_headers(call.engine.info, [body.inputs]) | timing_headers([answer.finish])
+
+
+def _response(body: GenerateRequest, answers: list[Answer]) -> schemas.GenerateResponse:
+    best, *others = answers
+    response: schemas.GenerateResponse = {"generated_text": _text(body, best.text)}
+    if body.parameters.details or body.parameters.decoder_input_details:
+        response["details"] = cast(schemas.Details, _details(body, best))
+        if others:
+            response["details"]["best_of_sequences"] = [
+                {"generated_text": _text(body, other.text), **_details(body, other)}
+                for other in others
+            ]
+    return response
+
+
+def _details(body: GenerateRequest, answer: Answer) -> schemas.SequenceDetails:
+    details: schemas.SequenceDetails = {
+        "finish_reason": answer.finish.reason,
+        "generated_tokens": answer.finish.generated_tokens,
+        "cached_tokens": answer.finish.cached_tokens,
+        "seed": answer.finish.seed,
+        "prefill": [{"id": t.id, "text": t.text, "logprob": t.logprob} for t in answer.prefill],
+        "tokens": [_token(token) for token in answer.tokens],
+    }
+    if body.parameters.top_n_tokens:
+        details["top_tokens"] = [[_token(top) for top in token.top] for token in answer.tokens]
+    return details
+
+
+def _stream_event(body: GenerateRequest, pieces: list[str], event: Event) -> schemas.StreamEvent:
+    """Adds the event's text to `pieces`, which holds that of the events before it."""
+    assert event.token is not None
+    pieces.append(event.text)
+    shown: schemas.StreamEvent = {
+        "index": len(pieces),
+        "token": _token(event.token),
+        "generated_text": None,
+        "details": None,
+    }
+    if event.token.top:
+        shown["top_tokens"] = [_token(top) for top in event.token.top]
+    if finish := event.finish:
+        shown["generated_text"] = _text(body, "".join(pieces))
+        if body.parameters.details:
+            shown["details"] = {
+                "finish_reason": finish.reason,
+                "generated_tokens": finish.generated_tokens,
+                "cached_tokens": finish.cached_tokens,
+                "seed": finish.seed,
+                "input_length": finish.prompt_tokens,
+            }
+    return shown
+
+
+def _text(body: GenerateRequest, output: str) -> str:
+    return body.inputs + output if body.parameters.return_full_text else output
+
+
+def _token(token: Token) -> schemas.Token:
+    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

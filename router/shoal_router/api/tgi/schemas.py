@@ -1,0 +1,96 @@
+"""The bodies of the native routes. Responses are plain dicts, which cost nothing to make."""
+
+from typing import NotRequired
+
+from pydantic import Field, SkipValidation
+from typing_extensions import TypedDict
+
+from shoal_router.api.http.errors import ErrorBody
+from shoal_router.api.http.fields import Body, GrammarSpec, Integer, SamplingFields
+from shoal_router.api.sampling import SEED_RANGE
+from shoal_router.request import FinishReason
+
+
+class GenerateParameters(SamplingFields):
+    do_sample: bool = Field(False, description="Any sampling parameter turns this on too.")
+    top_k: Integer | None = Field(None, gt=0, description="Keep the k likeliest tokens.")
+    max_new_tokens: Integer | None = Field(None, gt=0, description="Unset: as many as fit.")
+    truncate: Integer | None = Field(None, description="Keep this many tokens from the end.")
+    return_full_text: bool | None = Field(None, description="Put the prompt before the output.")
+    seed: int | None = Field(None, ge=0, lt=SEED_RANGE)
+    best_of: Integer | None = Field(None, gt=0, description="Sample several; return the likeliest.")
+    top_n_tokens: Integer | None = Field(None, description="List the likeliest at each step.")
+    details: bool = False
+    decoder_input_details: bool = Field(False, description="List the prompt's logprobs.")
+    grammar: GrammarSpec | None = None
+    adapter_id: str | None = Field(None, description="A LoRA adapter loaded at start.")
+
+
+class GenerateRequest(Body):
+    inputs: str = Field(examples=["The capital of France is"])
+    parameters: GenerateParameters = Field(
+        default_factory=lambda: GenerateParameters.model_validate({"do_sample": True}),
+        description="Absent: sample at temperature 1. Empty: greedy.",
+        examples=[{"max_new_tokens": 20}],
+    )
+
+
+class CompatGenerateRequest(GenerateRequest):
+    stream: bool = False
+
+
+class BatchRequest(Body):
+    requests: list[SkipValidation[GenerateRequest]]  # checked one by one, to fail one by one
+
+
+class PrefillToken(TypedDict):
+    id: int
+    text: str
+    logprob: float | None
+
+
+class Token(PrefillToken):
+    special: bool
+
+
+class SequenceDetails(TypedDict):
+    finish_reason: FinishReason
+    generated_tokens: int
+    cached_tokens: int
+    seed: int | None
+    prefill: list[PrefillToken]
+    tokens: list[Token]
+    top_tokens: NotRequired[list[list[Token]]]
+
+
+class BestOfSequence(SequenceDetails):
+    generated_text: str
+
+
+class Details(SequenceDetails):
+    best_of_sequences: NotRequired[list[BestOfSequence]]
+
+
+class GenerateResponse(TypedDict):
+    generated_text: str
+    details: NotRequired[Details]
+
+
+class StreamDetails(TypedDict):
+    finish_reason: FinishReason
+    generated_tokens: int
+    cached_tokens: int
+    seed: int | None
+    input_length: int
+
+
+class StreamEvent(TypedDict):
+    index: int
+    token: Token
+    top_tokens: NotRequired[list[Token]]
+    generated_text: str | None
+    details: StreamDetails | None
+
+
+class BatchResponse(TypedDict):
+    results: list[GenerateResponse | ErrorBody]

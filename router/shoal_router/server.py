@@ -1,0 +1,141 @@
+"""The router process: start the engine, open the ports, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import ssl
+from collections.abc import Callable
+from contextlib import AsyncExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from shoal_router.api.grpc.server import serving_grpc
+from shoal_router.api.http.server import serving_http
+from shoal_router.api.ports import Port
+from shoal_router.api.service import Service
+from shoal_router.config import RouterConfig
+from shoal_router.engine import Engine
+from shoal_router.errors import RouterError
+
+if TYPE_CHECKING:
+    from shoal_router.api.tracing import Tracer
+
+logger = logging.getLogger(__name__)
+
+# Once generation has ended, how long each listener waits for its last words to be read.
+_FLUSH_SECONDS = 1
+
+
+def serve(
+    config: RouterConfig,
+    on_ready: Callable[[int, int], None],
+    on_shard_failure: Callable[[int, str], None],
+) -> None:
+    """Blocks until SIGTERM or SIGINT, then drains and returns. A second signal exits at once.
+
+    Calls `on_ready(http port, gRPC port)` once both are open, and `on_shard_failure(rank, reason)`
+    as soon as the shards fail. Raises RouterError if it cannot start, or they have failed for good.
+    """
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, _on_signal, number, stop)
+        await run(config, ready, on_shard_failure, stop)
+
+    def ready(http_port: int, grpc_port: int) -> None:
+        gc.freeze()  # or every full collection walks all that start-up imported, between two tokens
+        on_ready(http_port, grpc_port)
+
+    uvloop.run(main())
+
+
+def _on_signal(number: int, stop: asyncio.Event) -> None:
+    if stop.is_set():
+        logger.warning("Second signal: exiting without waiting for open requests")
+        os._exit(128 + number)
+    stop.set()
+
+
+async def run(
+    config: RouterConfig,
+    on_ready: Callable[[int, int], None],
+    on_shard_failure: Callable[[int, str], None],
+    stop: asyncio.Event,
+) -> None:
+    """As `serve`, on the running loop, with `stop` in place of signals."""
+    async with AsyncExitStack() as stack:
+        _check_tls(config)
+        http_port = stack.enter_context(closing(Port(config.hostname, config.port, "--port")))
+        grpc_port = stack.enter_context(
+            closing(Port(config.hostname, config.grpc_port, "--grpc-port"))
+        )
+        if tracer := _tracer(config):
+            stack.callback(tracer.close)
+        stopped = asyncio.create_task(stop.wait())
+        stack.callback(stopped.cancel)
+
+        starting = asyncio.create_task(Engine.start(config, on_shard_failure))
+        await _first(starting, stopped)
+        if starting.cancel():
+            await asyncio.wait([starting])
+            return
+        engine = starting.result()
+        stack.push_async_callback(engine.close)
+        failed = asyncio.create_task(engine.wait_failed())
+        stack.callback(failed.cancel)
+
+        service = Service(config, engine, tracer)
+        await stack.enter_async_context(serving_grpc(service, grpc_port, _FLUSH_SECONDS))
+        await stack.enter_async_context(serving_http(service, http_port, _FLUSH_SECONDS))
+        on_ready(http_port.number, grpc_port.number)
+
+        await _first(stopped, failed)
+        if not failed.done():
+            await _drain(service, failed)
+        if failed.done():
+            raise failed.result()
+
+
+async def _drain(service: Service, failed: asyncio.Task[RouterError]) -> None:
+    """The ports stay open meanwhile, so that new work and health checks get a clear answer."""
+    timeout = service.config.graceful_termination_timeout
+    logger.info("Stopping: open requests have %g s to finish", timeout)
+    drained = asyncio.create_task(service.drain())
+    await _first(drained, failed, timeout=timeout)
+    drained.cancel()
+    await service.engine.drain(0)
+
+
+async def _first(*tasks: asyncio.Task[Any], timeout: float | None = None) -> None:
+    await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _check_tls(config: RouterConfig) -> None:
+    if config.tls_cert is None and config.tls_key is None:
+        return
+    if config.tls_cert is None or config.tls_key is None:
+        raise RouterError("TLS needs both --tls-cert and --tls-key.")
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(config.tls_cert, config.tls_key, password="")
+    except OSError as error:
+        raise RouterError(
+            f"Cannot use --tls-cert {config.tls_cert} with --tls-key {config.tls_key}: "
+            f"{error.strerror}. They must be a PEM certificate and its unencrypted key."
+        ) from None
+
+
+def _tracer(config: RouterConfig) -> "Tracer | None":
+    if not config.otlp_endpoint:
+        return None
+    try:
+        from shoal_router.api.tracing import Tracer
+    except ImportError:
+        raise RouterError(
+            "--otlp-endpoint needs OpenTelemetry: install Shoal with its `otlp` extra."
+        ) from None
+    return Tracer(config.otlp_endpoint, config.otlp_service_name)
