@@ -19,6 +19,7 @@ from shoal_router.api.service import Service
 from shoal_router.config import RouterConfig
 from shoal_router.engine import Engine
 from shoal_router.errors import RouterError
+from shoal_router.text.loading import hide_torch
 
 if TYPE_CHECKING:
     from shoal_router.api.tracing import Tracer
@@ -50,6 +51,7 @@ def serve(
         gc.freeze()  # or every full collection walks all that start-up imported, between two tokens
         on_ready(http_port, grpc_port)
 
+    hide_torch(config)
     uvloop.run(main())
 
 
@@ -118,14 +120,14 @@ def _check_tls(config: RouterConfig) -> None:
     if config.tls_cert is None and config.tls_key is None:
         return
     if config.tls_cert is None or config.tls_key is None:
-        raise RouterError("TLS needs both --tls-cert and --tls-key.")
+        raise RouterError("TLS needs both --tls-cert and --tls-key")
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(config.tls_cert, config.tls_key, password="")
     except OSError as error:
         raise RouterError(
-            f"Cannot use --tls-cert {config.tls_cert} with --tls-key {config.tls_key}: "
-            f"{error.strerror}. They must be a PEM certificate and its unencrypted key."
+            f"cannot use --tls-cert {config.tls_cert} with --tls-key {config.tls_key} "
+            f"({error.strerror}): they must be a PEM certificate and its unencrypted key"
         ) from None
 
 
@@ -136,6 +138,6 @@ def _tracer(config: RouterConfig) -> "Tracer | None":
         from shoal_router.api.tracing import Tracer
     except ImportError:
         raise RouterError(
-            "--otlp-endpoint needs OpenTelemetry: install Shoal with its `otlp` extra."
+            "--otlp-endpoint needs OpenTelemetry: install Shoal with its `otlp` extra"
         ) from None
     return Tracer(config.otlp_endpoint, config.otlp_service_name)

@@ -7,6 +7,7 @@ the call ends (an answer, an error, a disconnect, a deadline), nothing outlives 
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -36,13 +37,22 @@ Job = Generation | Prepared
 
 class Call:
     def __init__(
-        self, config: RouterConfig, engine: Engine, template: ChatTemplate, trace: "Trace | None"
+        self,
+        name: str,
+        config: RouterConfig,
+        engine: Engine,
+        template: ChatTemplate,
+        trace: "Trace | None",
     ) -> None:
         self.id = secrets.token_hex(12)
         self.config = config
         self.engine = engine
         self.template = template
+        self._name = name
         self._trace = trace
+        self._started = time.monotonic()
+        self._outcome = "ok"
+        self._prompt_tokens = self._generated_tokens = 0
         self._open: set[Generation] = set()
 
     async def prepare(self, request: Request, copies: int = 1) -> list[Prepared]:
@@ -98,8 +108,8 @@ class Call:
     def check_list(self, name: str, length: int) -> None:
         if length > (limit := self.config.max_client_batch_size):
             raise ListTooLong(
-                f"`{name}` has {length} items, and the limit is {limit}. "
-                "Split the list, or raise --max-client-batch-size."
+                f"`{name}` has {length} items, and the limit is {limit}: "
+                "split the list, or raise --max-client-batch-size"
             )
 
     async def run_list(
@@ -117,17 +127,30 @@ class Call:
 
         return await self._each(items, answer_one)
 
-    def report(self, error: RequestError) -> None:
-        """Records the error that ends this call."""
-        self._count(error)
+    def report(self, error: BaseException) -> None:
+        """Records what cut this call short: only its kind, since a message may quote the prompt."""
+        if isinstance(error, RequestError):
+            self._count(error)
+            self._outcome = error.error_type
+        else:
+            self._outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else "bug"
         if self._trace:
-            self._trace.fail(error)
+            self._trace.fail(self._outcome)
 
     def close(self) -> None:
         for generation in self._open:
             generation.close()
         if self._trace:
             self._trace.end(self.id)
+        logger.info(
+            "%s: %s in %.3f s, %d prompt and %d generated tokens",
+            self._name,
+            self._outcome,
+            time.monotonic() - self._started,
+            self._prompt_tokens,
+            self._generated_tokens,
+            extra={"request_id": self.id},
+        )
 
     async def _each(
         self, items: Sequence[Item], work: Callable[[int, Item], Awaitable[Result]]
@@ -158,11 +181,11 @@ class Call:
 
     def _finished(self, generation: Generation, finish: Finish) -> None:
         self._open.discard(generation)
+        self._prompt_tokens += finish.prompt_tokens
+        self._generated_tokens += finish.generated_tokens
         if self._trace:
             self._trace.add_generation(generation.prepared.request.id, finish)
 
     def _count(self, error: RequestError) -> None:
         if isinstance(error, Refused):
             self.engine.metrics.count_refusal(error.metric_label)
-            # The message may quote the request, so it stays out of the log.
-            logger.info("Refused: %s", error.error_type, extra={"request_id": self.id})

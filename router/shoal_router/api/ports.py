@@ -16,7 +16,7 @@ class Port:
             family, *_, address = min(socket.getaddrinfo(hostname, None, type=socket.SOCK_STREAM))
             self._socket = socket.socket(family)
         except (OSError, UnicodeError) as error:
-            raise RouterError(f"Cannot listen on --hostname {hostname}: {error}.") from None
+            raise RouterError(f"cannot listen on --hostname {hostname}: {error}") from None
         self._host = str(address[0])
         self.number = number
         try:
@@ -51,8 +51,8 @@ class Port:
         else:
             reason = getattr(cause, "strerror", None) or str(cause)
         return RouterError(
-            f"Cannot listen on {self.address}: {reason}. "
-            f"Choose another with {self._flag} or --hostname."
+            f"cannot listen on {self.address} ({reason}): "
+            f"choose another with {self._flag} or --hostname"
         )
 
     def _allow_reuse(self, allow: bool) -> None:

@@ -12,7 +12,7 @@ from shoal_router.api.chat.template import ChatTemplate
 from shoal_router.api.errors import Unauthenticated
 from shoal_router.config import RouterConfig
 from shoal_router.engine import Engine
-from shoal_router.errors import RequestError, Unavailable
+from shoal_router.errors import Unavailable
 
 if TYPE_CHECKING:
     from shoal_router.api.tracing import Tracer
@@ -40,14 +40,14 @@ class Service:
         """The one way in for work. Raises Unauthenticated, or Unavailable once draining."""
         self._authenticate(headers.get("authorization", ""))
         if self._draining:
-            raise Unavailable("The server is stopping and takes no new requests.")
+            raise Unavailable("the server is stopping and takes no new requests")
         trace = self._tracer.start(name, headers) if self._tracer else None
-        call = Call(self.config, self.engine, self._template, trace)
+        call = Call(name, self.config, self.engine, self._template, trace)
         self._open_calls += 1
         self._idle.clear()
         try:
             yield call
-        except RequestError as error:
+        except BaseException as error:
             call.report(error)
             raise
         finally:
@@ -68,5 +68,5 @@ class Service:
         matches = hmac.compare_digest(key.encode(), self.config.api_key.encode())
         if scheme.lower() != "bearer" or not matches:
             raise Unauthenticated(
-                "The API key is missing or wrong. Send it as `Authorization: Bearer <key>`."
+                "the API key is missing or wrong: send it as `Authorization: Bearer <key>`"
             )

@@ -10,7 +10,6 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from shoal_router.errors import RequestError
 from shoal_router.request import Finish
 
 _EXPORT_SECONDS = 3  # also the longest that a dead collector delays the exit
@@ -49,8 +48,8 @@ class Trace:
             clock += nanoseconds
         generation.end(clock)
 
-    def fail(self, error: RequestError) -> None:
-        self._span.set_attribute("error.type", error.error_type)
+    def fail(self, error_type: str) -> None:
+        self._span.set_attribute("error.type", error_type)
         self._span.set_status(trace.StatusCode.ERROR)
 
     def end(self, request_id: str) -> None:

@@ -58,6 +58,6 @@ class Chat:
 def check_chat_size(messages: int, tools: int) -> None:
     """Takes counts, so that an API can refuse a huge chat before converting it."""
     if not 1 <= messages <= MAX_MESSAGES:
-        raise Refused(f"`messages` has {messages} items, and must have 1 to {MAX_MESSAGES}.")
+        raise Refused(f"`messages` has {messages} items, and must have 1 to {MAX_MESSAGES}")
     if tools > MAX_TOOLS:
-        raise Refused(f"`tools` has {tools} items, and the limit is {MAX_TOOLS}.")
+        raise Refused(f"`tools` has {tools} items, and the limit is {MAX_TOOLS}")

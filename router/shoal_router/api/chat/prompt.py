@@ -24,8 +24,8 @@ class ChatPrompt:
         if self.tool_use:
             if grammar:
                 raise ToolError(
-                    "Tools and a response format cannot both constrain the reply. "
-                    "Leave one out, or set `tool_choice` to none."
+                    "tools and a response format cannot both constrain the reply: "
+                    "leave one out, or set `tool_choice` to none"
                 )
             grammar = self.tool_use.grammar()
         return replace(
@@ -41,7 +41,7 @@ async def chat_prompt(call: Call, chat: Chat) -> ChatPrompt:
     if chat.truncate is None:
         return ChatPrompt(await asyncio.to_thread(call.template.render, chat, use), use)
     if not 1 <= chat.truncate <= (limit := call.engine.info.max_input_tokens):
-        raise Refused(f"`truncate` is {chat.truncate}, and must be from 1 to {limit}.")
+        raise Refused(f"`truncate` is {chat.truncate}, and must be from 1 to {limit}")
     return await _truncated(call, chat, use, chat.truncate)
 
 
@@ -60,7 +60,7 @@ async def _truncated(call: Call, chat: Chat, use: ToolUse | None, limit: int) ->
     if length > limit:
         raise Refused(
             f"`truncate` is {limit}, but the system message and the last turn alone "
-            f"have {length} tokens."
+            f"have {length} tokens"
         )
     while low < high:
         middle = (low + high) // 2

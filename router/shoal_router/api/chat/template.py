@@ -39,11 +39,11 @@ class ChatTemplate:
         """Blocks, for long if the chat is long. Raises TemplateError."""
         if not self._tokenizer.chat_template:
             raise TemplateError(
-                "This model has no chat template. Start the server with --chat-template FILE, "
-                "or send a plain prompt to /v1/completions or /generate."
+                "this model has no chat template: start the server with --chat-template FILE, "
+                "or send a plain prompt to /v1/completions or /generate"
             )
         if reserved := self._options.intersection(chat.template_variables):
-            raise Refused(f"`chat_template_kwargs` cannot set `{min(reserved)}`.")
+            raise Refused(f"`chat_template_kwargs` cannot set `{min(reserved)}`")
         shows = self._shows[use is not None]
         messages = list(chat.messages)
         if use is not None:
@@ -74,7 +74,7 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise TemplateError(f"The chat template refused these messages: {error}") from None
+            raise TemplateError(f"the chat template refused these messages: {error}") from None
         return str(text)
 
     def _probe(self, with_tools: bool) -> _Shows:

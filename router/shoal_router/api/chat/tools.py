@@ -12,6 +12,7 @@ from typing import Any
 
 from shoal_router.api.chat.conversation import Chat, NamedTool, Tool
 from shoal_router.api.errors import ToolError
+from shoal_router.errors import shown
 from shoal_router.request import Grammar
 
 OPENING_TAG = "<tool_call>"
@@ -81,7 +82,7 @@ def tool_use(chat: Chat, tags: Tags | None) -> ToolUse | None:
     if choice == "none" or (choice == "auto" and not tools):
         return None
     if not tools:
-        raise ToolError("`tool_choice` asks for a tool, but there are no `tools`.")
+        raise ToolError("`tool_choice` asks for a tool, but there are no `tools`")
     _check_names([tool.name for tool in tools])
     several = chat.parallel_tool_calls
     if several is None:
@@ -103,11 +104,11 @@ def _check_names(names: Sequence[str]) -> None:
     for name in names:
         if not 1 <= len(name) <= MAX_NAME_CHARACTERS:
             raise ToolError(
-                f"A tool's name has {len(name)} characters, "
-                f"and must have 1 to {MAX_NAME_CHARACTERS}."
+                f"a tool's name has {len(name)} characters, "
+                f"and must have 1 to {MAX_NAME_CHARACTERS}"
             )
         if names.count(name) > 1:
-            raise ToolError(f"Two tools are named {name!r}.")
+            raise ToolError(f"two tools are named {name!r}")
 
 
 def _named(tools: Sequence[Tool], name: str) -> Tool:
@@ -115,15 +116,13 @@ def _named(tools: Sequence[Tool], name: str) -> Tool:
         if tool.name == name:
             return tool
     names = ", ".join(tool.name for tool in tools)
-    raise ToolError(
-        f"`tool_choice` is {name[:200]!r}. Use auto, none, required or a tool: {names}."
-    )
+    raise ToolError(f"`tool_choice` is {shown(name)}: use auto, none, required or a tool: {names}")
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
     schema = tool.function.get("parameters") or {"properties": {}}
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-        raise ToolError(f"The `parameters` of {tool.name!r} must be a JSON schema for an object.")
+        raise ToolError(f"the `parameters` of {tool.name!r} must be a JSON schema for an object")
     # Unless the schema says otherwise, a function takes only the arguments that it lists.
     closed = "properties" in schema and _COMBINATORS.isdisjoint(schema)
     return {

@@ -10,6 +10,7 @@ from shoal_router.api.chat.conversation import Chat, Message, Tool, ToolCall, ch
 from shoal_router.api.chat.prompt import ChatPrompt, chat_prompt
 from shoal_router.api.errors import Refused, ToolError
 from shoal_router.api.sampling import JSON_OBJECT, PARAMETERS, with_sampling
+from shoal_router.errors import shown
 from shoal_router.request import Grammar, Request
 
 
@@ -29,13 +30,13 @@ async def translate(
         case "prompt":
             request = replace(request, prompt=message.prompt)
         case _:
-            raise Refused("The request needs a `prompt`, `token_ids` or `chat`.")
+            raise Refused("the request needs a `prompt`, `token_ids` or `chat`")
     return with_sampling(request, asked=asked, otherwise=False), None
 
 
 def _request(request_id: str, given: pb.Parameters) -> Request:
     fields = {field.name: value for field, value in given.ListFields()}
-    named = {name: float(fields[name]) for name in PARAMETERS if name in fields}
+    named = {name: fields[name] for name in PARAMETERS if name in fields}
     return Request(
         id=request_id,
         prompt="",
@@ -90,5 +91,7 @@ def _tool(tool: pb.Tool) -> Tool:
         try:
             function["parameters"] = from_json(tool.parameters)
         except ValueError as error:
-            raise ToolError(f"The `parameters` of {tool.name!r} are not JSON: {error}.") from None
+            raise ToolError(
+                f"the `parameters` of {shown(tool.name)} are not JSON: {error}"
+            ) from None
     return Tool(function)

@@ -125,6 +125,6 @@ def _batch_result(result: pb.GenerateResponse | RequestError) -> pb.BatchResult:
 def _check_size(call: Call, message: pb.GenerateRequest | pb.TokenizeRequest) -> None:
     if (size := message.ByteSize()) > (limit := call.config.payload_limit):
         raise Refused(
-            f"The request has {size} bytes, and the limit is {limit}. "
-            "Send less, or raise --payload-limit."
+            f"the request has {size} bytes, and the limit is {limit}: "
+            "send less, or raise --payload-limit"
         )

@@ -17,6 +17,7 @@ _STATUSES = {Unauthenticated: 401, InvalidRequest: 422, Overloaded: 429, Unavail
 _GENERATION_FAILED = 424
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _OPENAI_TYPES = {401: "authentication_error", 424: "server_error", 429: "rate_limit_error"}
+_OPENAI_NAMES = {"`max_new_tokens`": "`max_tokens`", "`top_n_tokens`": "`top_logprobs`"}
 _MAX_PROBLEMS_SHOWN = 4
 
 
@@ -26,6 +27,10 @@ class BadBody(Refused):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _NoRoute(RequestError):
+    error_type = "not_found"
 
 
 class ErrorBody(TypedDict):
@@ -57,9 +62,12 @@ def openai_error(error: RequestError) -> OpenAIErrorBody:
 
 def _as_openai(body: ErrorBody, status: int) -> OpenAIErrorBody:
     usual_type = "server_error" if status >= 500 else "invalid_request_error"
+    message = body["error"]
+    for native_name, name in _OPENAI_NAMES.items():
+        message = message.replace(native_name, name)
     return {
         "error": {
-            "message": body["error"],
+            "message": message,
             "type": _OPENAI_TYPES.get(status, usual_type),
             "param": None,
             "code": body["error_type"],
@@ -119,14 +127,14 @@ async def _on_invalid_field(request: Request, error: RequestValidationError) -> 
 
 
 async def _on_no_route(request: Request, error: HTTPException) -> Response:
-    message = f"{error.detail}: {request.method} {request.scope['path']}. See /docs for the routes."
-    error_type = "not_found" if error.status_code == 404 else "method_not_allowed"
-    body = ErrorBody(error=message, error_type=error_type)
-    return _response(request, error.status_code, body, error.headers)
+    message = f"{error.detail}: {request.method} {request.scope['path']} (see /docs)"
+    if request.method == "POST":
+        request.state.call.report(_NoRoute())
+    return _response(request, error.status_code, native_error(_NoRoute(message)), error.headers)
 
 
 async def _on_bug(request: Request, _: Exception) -> Response:
-    message = "The server failed unexpectedly. Its log has the cause."
+    message = "the server failed unexpectedly: its log has the cause"
     return _response(request, 500, {"error": message, "error_type": "incomplete_generation"})
 
 

@@ -11,12 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from shoal_router.api.errors import Refused
 from shoal_router.api.sampling import JSON_OBJECT, PARAMETERS
+from shoal_router.errors import shown
 from shoal_router.request import Grammar
 
 Item = TypeVar("Item")
 
 # Stops at the first bad item: a megabyte of them must not make a megabyte of errors.
 Items = Annotated[list[Item], Field(fail_fast=True)]
+Numbers = Annotated[dict[str, float], Field(fail_fast=True)]
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
@@ -38,7 +40,7 @@ class GrammarSpec(Body):
             return None
         if self.type == "regex":
             if not isinstance(self.value, str):
-                raise Refused("A grammar of type `regex` needs a string as its `value`.")
+                raise Refused("a grammar of type `regex` needs a string as its `value`")
             return Grammar("regex", self.value)
         schema = self._wrapped_schema() if self.type == "json_schema" else self.value
         if schema is None:
@@ -49,8 +51,8 @@ class GrammarSpec(Body):
         wrapper = self.json_schema or self.value
         if not isinstance(wrapper, dict) or wrapper.get("schema") is None:
             raise Refused(
-                "A grammar of type `json_schema` needs `json_schema` or `value` to be "
-                '{"schema": <the schema>}.'
+                "a grammar of type `json_schema` needs `json_schema` or `value` to be "
+                '{"schema": <the schema>}'
             )
         return wrapper["schema"]
 
@@ -68,10 +70,10 @@ class SamplingFields(Body):
     presence_penalty: float | None = Field(None, description="Once, if in the output.")
     min_new_tokens: Integer | None = Field(None, description="No EOS before this many tokens.")
     watermark: bool | None = None
-    extra_parameters: dict[str, float] | None = Field(
+    extra_parameters: Numbers | None = Field(
         None, description="Parameters of logits processors that have no field here."
     )
-    logit_bias: dict[str, float] | Items[float] | None = Field(
+    logit_bias: Numbers | Items[float] | None = Field(
         None, description="Added to logits: a map from token id, or a list indexed by token id."
     )
     stop: str | Items[str] | None = Field(None, description="Generation ends at any of these.")
@@ -80,7 +82,7 @@ class SamplingFields(Body):
 
     def processor_parameters(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name in PARAMETERS}
-        given = {name: float(value) for name, value in values.items() if value is not None}
+        given = {name: value for name, value in values.items() if value is not None}
         return {**(self.extra_parameters or {}), **given}
 
     def stop_strings(self) -> list[str]:
@@ -96,5 +98,5 @@ class SamplingFields(Body):
 
 def _token_id(key: str) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", key):
-        raise Refused(f'`logit_bias` has the key {key[:40]!r}. Keys are token ids, such as "42".')
+        raise Refused(f'`logit_bias` has the key {shown(key)}: keys are token ids, such as "42"')
     return int(key)

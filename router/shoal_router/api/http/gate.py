@@ -1,14 +1,16 @@
 """What every POST passes through: the API key, the size limit, and the watch for a disconnect."""
 
 import asyncio
+from urllib.parse import quote
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal_router.api.http.errors import BadBody, error_response
 from shoal_router.api.service import Service
 from shoal_router.errors import RequestError
+
+_MAX_PATH_CHARACTERS = 64  # in logs and traces
 
 
 class Gate:
@@ -23,56 +25,52 @@ class Gate:
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
-        try:
-            with self._service.call(f"POST {scope['path']}", request.headers) as call:
-                request.state.call = call
-                body = await _read_body(request, self._service.config.payload_limit)
-                await self._run_while_connected(scope, body, receive, send)
-        except RequestError as error:
-            await error_response(request, error)(scope, receive, send)
-        except ClientDisconnect:
-            pass
-
-    async def _run_while_connected(
-        self, scope: Scope, body: bytes, receive: Receive, send: Send
-    ) -> None:
-        async def replay_body() -> Message:
-            return {"type": "http.request", "body": body}
-
-        async def watch() -> None:
-            await receive()  # after the body, the only message left is the disconnect
-            connection.reschedule(0)
-
-        connection = asyncio.timeout(None)
+        connection = asyncio.timeout(None)  # made to expire by a disconnect
         try:
             async with connection:
-                watcher = asyncio.create_task(watch())
-                try:
-                    await self._app(scope, replay_body, send)
-                finally:
-                    watcher.cancel()
+                await self._run(request, send, connection)
+        except RequestError as error:
+            await error_response(request, error)(scope, receive, send)
         except TimeoutError:
             if not connection.expired():
                 raise
 
+    async def _run(self, request: Request, send: Send, connection: asyncio.Timeout) -> None:
+        async def replay_body() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def watch() -> None:
+            await request.receive()  # after the body, the only message left is the disconnect
+            connection.reschedule(0)
+
+        name = f"POST {quote(request.scope['path'][:_MAX_PATH_CHARACTERS])}"
+        with self._service.call(name, request.headers) as call:
+            request.state.call = call
+            body = await _read_body(request, self._service.config.payload_limit)
+            watcher = asyncio.create_task(watch())
+            try:
+                await self._app(request.scope, replay_body, send)
+            finally:
+                watcher.cancel()
+
 
 async def _read_body(request: Request, limit: int) -> bytes:
-    _check_size(_declared_size(request.headers), limit)
+    # The HTTP parser has checked that the header is a number.
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body), limit)
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            _check_size(len(body), limit)
+    except ClientDisconnect:
+        raise BadBody(400, "the connection closed before the body ended") from None
     return bytes(body)
-
-
-def _declared_size(headers: Headers) -> int:
-    return int(headers.get("content-length", 0))  # the HTTP parser has checked that it is a number
 
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise BadBody(
             413,
-            f"The body has at least {size} bytes, and the limit is {limit}. "
-            "Send less, or raise --payload-limit.",
+            f"the body has at least {size} bytes, and the limit is {limit}: "
+            "send less, or raise --payload-limit",
         )

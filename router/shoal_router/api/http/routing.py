@@ -41,12 +41,12 @@ def _parse(content_type: str, body: bytes) -> Any:
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type != "application/json":
         raise BadBody(
-            415, f"The content type is {media_type!r}. Send `Content-Type: application/json`."
+            415, f"the content type is {media_type!r}: send `Content-Type: application/json`"
         )
     try:
         return from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
-        raise BadBody(400, f"The body is not valid JSON in UTF-8: {error}.") from None
+        raise BadBody(400, f"the body is not valid JSON in UTF-8: {error}") from None
 
 
 def work_router(tag: str, error_body: type) -> APIRouter:

@@ -94,10 +94,10 @@ def _candidates(call: Call, body: CompletionRequest) -> int:
     if not n < body.best_of <= (limit := call.config.max_best_of):
         raise Refused(
             f"`best_of` is {body.best_of}, and must be at least `n` ({n}) "
-            f"and at most {limit} (--max-best-of)."
+            f"and at most {limit} (--max-best-of)"
         )
     if body.stream:
-        raise Refused("`best_of` above `n` cannot be streamed.")
+        raise Refused("`best_of` above `n` cannot be streamed")
     return body.best_of
 
 
@@ -108,7 +108,7 @@ async def _prepare(
     call.check_list("prompt", len(prompts))
     limit = max(MAX_LIST_CHOICES, call.config.max_client_batch_size)
     if (total := len(prompts) * copies) > limit:
-        raise ListTooLong(f"The prompts times `n` make {total} choices, and the limit is {limit}.")
+        raise ListTooLong(f"the prompts times `n` make {total} choices, and the limit is {limit}")
     request = replace(
         with_sampling(body.request(call), asked=None, otherwise=True),
         top_n=body.logprobs or 0,
@@ -122,7 +122,7 @@ async def _prepare(
         try:
             prepared += await call.prepare(item, copies)
         except InvalidRequest as error:
-            raise InvalidRequest(f"Prompt {index}: {error}") from None
+            raise InvalidRequest(f"prompt {index}: {error}") from None
         await asyncio.sleep(0)
     return prepared
 

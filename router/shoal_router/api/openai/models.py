@@ -42,4 +42,4 @@ async def get_model(model: str, service: CurrentService) -> Model:
     for entry in (await list_models(service))["data"]:
         if entry["id"] == model:
             return entry
-    raise HTTPException(404, "No such model")
+    raise HTTPException(404, "no such model")

@@ -10,6 +10,7 @@ from shoal_router.api.chat import conversation
 from shoal_router.api.errors import Refused, ToolError
 from shoal_router.api.http.fields import Body, GrammarSpec, Integer, Items, SamplingFields
 from shoal_router.api.sampling import SEED_RANGE
+from shoal_router.errors import shown
 from shoal_router.request import Request
 
 MAX_CHOICES = 128
@@ -37,7 +38,7 @@ class OpenAIRequest(SamplingFields):
     def _refuse_unsupported(cls, body: object) -> object:
         for name, advice in cls._UNSUPPORTED.items():
             if isinstance(body, dict) and body.get(name):
-                raise Refused(f"`{name}` is not supported. {advice}")
+                raise Refused(f"`{name}` is not supported: {advice}")
         return body
 
     def adapter(self, call: Call) -> str | None:
@@ -80,7 +81,7 @@ class CompletionRequest(OpenAIRequest):
     @model_validator(mode="after")
     def _refuse_suffix(self) -> Self:
         if self.suffix:
-            raise _SuffixRefused("`suffix` is not supported. Put it in the prompt.")
+            raise _SuffixRefused("`suffix` is not supported: put it in the prompt")
         return self
 
     def prompts(self) -> list[str | list[int]]:
@@ -123,11 +124,13 @@ class Message(Body):
         content = self.content
         if isinstance(content, list):
             if other := next((part.type for part in content if part.type != "text"), None):
-                raise Refused(f"A message has a part of type {other!r}. Only `text` is supported.")
+                raise Refused(
+                    f"a message has a part of type {shown(other)}: only `text` is supported"
+                )
             content = "".join(part.text for part in content)
         if content is None and not self.tool_calls:
             if self.role != "assistant":
-                raise Refused(f"A message with the role {self.role!r} has no `content`.")
+                raise Refused(f"a message with the role {shown(self.role)} has no `content`")
             content = ""
         return conversation.Message(
             role=self.role,
@@ -145,7 +148,7 @@ class Tool(Body):
 
     def tool(self) -> conversation.Tool:
         if not isinstance(self.function.get("name"), str):
-            raise ToolError("Each tool needs a string as its `function.name`.")
+            raise ToolError("each tool needs a string as its `function.name`")
         renamed = {"arguments": "parameters"}  # TGI's other name for it
         given = {key: value for key, value in self.function.items() if value is not None}
         return conversation.Tool({renamed.get(key, key): value for key, value in given.items()})
@@ -161,10 +164,10 @@ class NamedToolChoice(Body):
 
 class ChatRequest(OpenAIRequest):
     _UNSUPPORTED: ClassVar[dict[str, str]] = {
-        "functions": "Use `tools`.",
-        "function_call": "Use `tool_choice`.",
-        "audio": "Shoal generates text only.",
-        "web_search_options": "Give the model a search tool in `tools`.",
+        "functions": "use `tools`",
+        "function_call": "use `tool_choice`",
+        "audio": "Shoal generates text only",
+        "web_search_options": "give the model a search tool in `tools`",
     }
 
     messages: Items[Message]

@@ -36,9 +36,9 @@ async def generate(body: GenerateRequest, call: CurrentCall) -> Response:
 async def generate_stream(body: GenerateRequest, call: CurrentCall) -> Response:
     """Sends an event for each token. The last has `generated_text`, or else is an error."""
     if (body.parameters.best_of or 1) > 1:
-        raise Refused("`best_of` above 1 cannot be streamed. Use /generate.")
+        raise Refused("`best_of` above 1 cannot be streamed: use /generate")
     if body.parameters.decoder_input_details:
-        raise Refused("`decoder_input_details` cannot be streamed. Use /generate.")
+        raise Refused("`decoder_input_details` cannot be streamed: use /generate")
     generations = await call.start(_request(call.id, body))
     pieces: list[str] = []
 
@@ -89,11 +89,11 @@ async def _answers(
     best_of = body.parameters.best_of or 1
     if best_of > 1:
         if best_of > (limit := call.config.max_best_of):
-            raise Refused(f"`best_of` is {best_of}, and the limit is {limit} (--max-best-of).")
+            raise Refused(f"`best_of` is {best_of}, and the limit is {limit} (--max-best-of)")
         if not request.sample:
-            raise Refused("`best_of` above 1 needs sampling. Set `do_sample`.")
+            raise Refused("`best_of` above 1 needs sampling: set `do_sample`")
         if request.seed is not None:
-            raise Refused("`best_of` above 1 cannot be used with `seed`.")
+            raise Refused("`best_of` above 1 cannot be used with `seed`")
     return best_first(await call.collect(await call.start(request, best_of, background=background)))
 
 
@@ -149,6 +149,9 @@ def _details(body: GenerateRequest, answer: Answer) -> schemas.SequenceDetails:
         "prefill": [{"id": t.id, "text": t.text, "logprob": t.logprob} for t in answer.prefill],
         "tokens": [_token(token) for token in answer.tokens],
     }
+    *earlier, last = details["tokens"]
+    if not last["special"]:  # as in a stream
+        last["text"] = answer.text[sum(len(t["text"]) for t in earlier if not t["special"]) :]
     if body.parameters.top_n_tokens:
         details["top_tokens"] = [[_token(top) for top in token.top] for token in answer.tokens]
     return details
@@ -167,6 +170,9 @@ def _stream_event(body: GenerateRequest, pieces: list[str], event: Event) -> sch
     if event.token.top:
         shown["top_tokens"] = [_token(top) for top in event.token.top]
     if finish := event.finish:
+        if not event.token.special:
+            # So that texts join into the whole, even past a stop string or inside a character.
+            shown["token"]["text"] = event.text
         shown["generated_text"] = _text(body, "".join(pieces))
         if body.parameters.details:
             shown["details"] = {
