@@ -1,0 +1,221 @@
+"""Turns back-end operations into kernel calls.
+
+A call runs at once, unless a forward pass is being recorded. Then it joins a program that is
+replayed for every later step, at any number of tokens, with no Python between layers.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shoal_shard import machine
+from shoal_shard.backends.base import Activation, AttentionSpec, Backend, KVCache, Matrix, Norm
+from shoal_shard.backends.cpu import memory, tiles
+from shoal_shard.backends.cpu.kernels import attention, linear, rowwise, sampling
+from shoal_shard.backends.cpu.packing import FORMATS, pack_matrix
+from shoal_shard.backends.cpu.program import SCRATCH_FLOATS, Call, Program, Team
+from shoal_shard.backends.cpu.shared_memory import SharedMemory
+from shoal_shard.batch import Batch
+from shoal_shard.config import ShardConfig
+from shoal_shard.group import Group
+
+_BAND_BYTES = 512 << 10  # of a product's input rows: about half a core's L2 cache
+
+
+class CpuBackend(Backend):
+    """Activations and sums are float32. Weights are never widened, which would change no result."""
+
+    name = "cpu"
+    block_size = attention.BLOCK
+    whole_sums = True
+
+    def __init__(self, config: ShardConfig, group: Group, dtype: torch.dtype) -> None:
+        super().__init__(config, group, torch.float32)
+        self._weight_dtype = dtype
+        self._cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self._quantizes = config.quantize == "int8"
+        self._arena = memory.WeightArena()
+        self._shared = SharedMemory.connect(group)
+        self._team = Team(self.threads)
+        self._recording: tuple[Program, memory.BufferPool] | None = None
+        torch.set_num_threads(1)  # torch's own threads would spin on the team's cores
+
+    @property
+    def in_collective(self) -> bool:
+        return self._shared.waiting if self._shared else self.group.waiting
+
+    def free_memory(self) -> int:
+        return machine.cache_allowance(self.group.host_ranks)
+
+    def compile(
+        self, forward: Callable[[Batch], Tensor], largest: Batch
+    ) -> Callable[[Batch], Tensor]:
+        if self.group.size > 1 and not self._shared:
+            return forward  # collectives between hosts go through Python
+        recording = self._recording = Program(), memory.BufferPool()
+        try:
+            hidden = forward(largest)
+        finally:
+            self._recording = None
+
+        def replay(batch: Batch) -> Tensor:
+            tokens = batch.positions.shape[0]
+            self._run(recording[0], tokens, batch.rows.shape[0])
+            return hidden[:tokens]
+
+        return replay
+
+    def _new(self, rows: int, width: int) -> Tensor:
+        if self._recording:
+            return self._recording[1].take(rows, width)
+        return memory.activations(rows, width)
+
+    def _call(self, call: Call, rows: int, sequences: int = 0) -> None:
+        if self._recording:
+            self._recording[0].append(call)
+            return
+        program = Program()
+        program.append(call)
+        one_task = rows <= call.rows_per_task and call.parts == 1
+        self._run(program, rows, sequences, alone=one_task)
+
+    def _run(self, program: Program, rows: int, sequences: int, *, alone: bool = False) -> None:
+        self._team.run(program, rows, sequences, alone=alone)
+        if self._shared:
+            self._shared.check()
+
+    def matrix(self, weight: Tensor, bias: Tensor | None, *, exact: bool = False) -> Matrix:
+        dtype = self._weight_dtype
+        if dtype == torch.float32 and weight.dtype in FORMATS:
+            dtype = weight.dtype
+        if self._quantizes and not exact:
+            dtype = torch.uint8
+        return pack_matrix(weight, bias, dtype, self._arena)
+
+    def embed(self, ids: Tensor, table: Matrix, first_id: int = 0, scale: float = 1.0) -> Tensor:
+        out = self._new(ids.shape[0], table.inputs)
+        arguments = linear.Embed(
+            *(ids, out, table.data, FORMATS[table.data.dtype], table.data.shape[1]),
+            *(first_id, table.outputs, table.inputs, scale),
+        )
+        self._call(Call(linear.embed, arguments, 1), ids.shape[0])
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        rows, format = x.shape[0], FORMATS[matrix.data.dtype]
+        panels, steps, _ = matrix.data.shape
+        if format == tiles.INT8:
+            exact, x = x, self._new(rows, steps * tiles.GROUP_WORDS)
+            quantize = linear.Quantize(exact, x, matrix.inputs, rowwise.BAND)
+            self._call(Call(linear.quantize, quantize, rowwise.BAND), rows)
+        out = self._new(rows, matrix.outputs)
+        band = max(1, _BAND_BYTES // (4 * x.shape[1]) // 48) * 48
+        assert matrix.bias is not None
+        bias_stride = tiles.PANEL if matrix.bias.shape[0] > tiles.PANEL else 0
+        arguments = linear.Linear(
+            x, out, matrix.data, format, panels, steps, matrix.bias, bias_stride, band
+        )
+        self._call(Call(linear.linear, arguments, band, panels), rows)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        summed = self._new(*x.shape)
+        arguments = rowwise.AddNorm(x, y, summed, None, x.shape[1], None, None, 0, 0, 0.0)
+        self._call(Call(rowwise.add_norm, arguments, rowwise.BAND), x.shape[0])
+        return summed
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        out = self._new(*x.shape)
+        summed = x if residual is None else self._new(*x.shape)
+        arguments = rowwise.AddNorm(
+            *(x, residual, summed, out, x.shape[1]),
+            *(norm.weight, norm.bias, norm.weight.shape[0], norm.centered, norm.epsilon),
+        )
+        self._call(Call(rowwise.add_norm, arguments, rowwise.BAND), x.shape[0])
+        return out, summed
+
+    def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
+        out = self._new(x.shape[0], x.shape[1] // 2 if gated else x.shape[1])
+        arguments = rowwise.Activate(x, out, out.shape[1], kind, gated)
+        self._call(Call(rowwise.activate, arguments, rowwise.BAND), x.shape[0])
+        return out
+
+    def block_bytes(self, spec: AttentionSpec) -> int:
+        floats = spec.kv_heads * self.block_size * (spec.head_size + _padded(spec))
+        return floats * self._cache_dtype.itemsize
+
+    def new_cache(self, spec: AttentionSpec, blocks: int) -> KVCache:
+        pages, dtype = (blocks, spec.kv_heads), self._cache_dtype
+        return KVCache(
+            memory.untouched((*pages, spec.head_size, self.block_size), dtype),
+            memory.untouched((*pages, self.block_size, _padded(spec)), dtype),
+        )
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        out = self._new(*q.shape)
+        tile_tokens = max(1, attention.TILE_QUERIES // spec.group_size)
+        arguments = attention.Attention(
+            *(q, k, v, out, batch.positions, batch.slots, batch.query_starts, batch.rows),
+            block_tables=batch.block_tables,
+            table_width=batch.block_tables.stride(0),
+            keys=cache.keys,
+            values=cache.values,
+            item_size=self._cache_dtype.itemsize,
+            rotary=spec.rotary,
+            rotary_size=0 if spec.rotary is None else spec.rotary.shape[1],
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            group_size=spec.group_size,
+            group_offset=spec.group_offset,
+            head_size=spec.head_size,
+            padded_size=_padded(spec),
+            tile_tokens=tile_tokens,
+            window=spec.window or 1 << 40,
+            scale=spec.scale,
+            soft_cap=spec.soft_cap or 0.0,
+        )
+        sizes = q.shape[0], batch.rows.shape[0]
+        self._call(Call(attention.write_cache, arguments, attention.WRITE_BAND), *sizes)
+        self._call(Call(attention.attend, arguments, tile_tokens, spec.kv_heads, 1), *sizes)
+        return out
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        if not self._shared:
+            return self.group.gather(x, widths)
+        out = self._new(x.shape[0], sum(widths))
+        self._call(self._shared.call(x, out, widths, adds=False), x.shape[0])
+        return out
+
+    def sum_ranks(self, x: Tensor) -> Tensor:
+        if not self._shared:
+            return self.group.sum(x)
+        out = self._new(*x.shape)
+        self._call(self._shared.call(x, out, [x.shape[1]] * self.group.size, adds=True), x.shape[0])
+        return out
+
+    def summarise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        rows, width = logits.shape
+        normalisers, means = torch.empty(rows), torch.empty(rows)
+        arguments = sampling.Summarise(logits, width, normalisers, means)
+        self._call(Call(sampling.summarise, arguments, 1), rows)
+        return normalisers, means
+
+    def keep_best(self, logits: Tensor, keys: Tensor, limits: Tensor, *, by_mass: bool) -> None:
+        rows, width = logits.shape
+        if width > SCRATCH_FLOATS:
+            raise ValueError(f"a vocabulary of {width} tokens exceeds {SCRATCH_FLOATS}")
+        arguments = sampling.KeepBest(logits, keys, width, limits, by_mass)
+        self._call(Call(sampling.keep_best, arguments, 1), rows)
+
+    def choose(self, logits: Tensor, streams: Tensor) -> Tensor:
+        rows, width = logits.shape
+        tokens = torch.empty(rows, dtype=torch.int64)
+        self._call(Call(sampling.choose, sampling.Choose(logits, width, streams, tokens), 1), rows)
+        return tokens
+
+
+def _padded(spec: AttentionSpec) -> int:
+    return memory.round_up(spec.head_size, max(tiles.PANEL, 16))

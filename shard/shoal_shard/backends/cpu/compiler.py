@@ -1,0 +1,65 @@
+"""Numba, set up for kernels: what this CPU offers, and where compiled code is kept."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import extending
+from numba.core import codegen
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_FEATURES = (numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+IS_X86 = "+sse2" in _FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+HAS_BYTE_DOT = "+avx512vnni" in _FEATURES or (LANES == 8 and "+avxvnni" in _FEATURES)
+
+# Kernels work on raw pointers, so they need neither reference counts nor exceptions.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def jit(function: _F) -> _F:
+    """Makes a function callable from kernels."""
+    return cast(_F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function for kernels from one that maps types to a signature and an IR emitter."""
+    return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(definition))
+
+
+@cache
+def compile_function(function: Callable[..., None], signature: Any) -> Any:
+    """Machine code for `function`, from the disk cache if it is there."""
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_directory())
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
+@cache
+def _cache_directory() -> Path:
+    # Numba notices a change to a function's own file, but not to the files that it calls into.
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    directory = Path(home, "shoal", "kernels", digest.hexdigest()[:16])
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError:
+        return Path(_private_directory().name)
+    return directory
+
+
+@cache
+def _private_directory() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="shoal-kernels-")

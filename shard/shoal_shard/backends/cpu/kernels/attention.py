@@ -1,0 +1,282 @@
+"""Rotary embedding, cache writes and attention over the paged cache.
+
+Keys are [blocks, KV heads, head size, BLOCK] and values [blocks, KV heads, BLOCK, padded head
+size], so both products are the tiles of a linear layer: a score sums over the head dimension and
+an output over positions, each in one chain. The softmax advances a span at a time. Spans start at
+fixed positions and masked ones add exact zeros, so grouping queries into tiles changes no result.
+"""
+
+import math
+from typing import NamedTuple
+
+from shoal_shard.backends.cpu.compiler import jit
+from shoal_shard.backends.cpu.pointers import (
+    Bytes,
+    Floats,
+    Ints,
+    Rows,
+    as_floats,
+    as_shorts,
+    row,
+    unpack,
+)
+from shoal_shard.backends.cpu.tiles import PANEL, multiply_float16, multiply_float32
+from shoal_shard.backends.cpu.vectors import (
+    LOG2_E,
+    WIDTH,
+    exp2,
+    largest,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+    store_float16,
+    tanh,
+    total,
+)
+
+BLOCK = 32
+TILE_QUERIES = 48  # tokens times heads in one task
+WRITE_BAND = 16  # tokens in one task of write_cache
+_SPAN = 4 * BLOCK
+_SCORES = _SPAN + WIDTH  # from one query's scores to the next
+_FLOAT16_MAX = 65504.0
+
+
+class Attention(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    out: Rows
+
+    positions: Ints
+    slots: Ints
+    query_starts: Ints
+    table_rows: Ints
+    block_tables: Ints
+    table_width: int
+
+    keys: Bytes
+    values: Bytes
+    item_size: int  # of the cache: 2 or 4
+    rotary: Floats
+    rotary_size: int
+
+    heads: int
+    kv_heads: int
+    group_size: int
+    group_offset: int
+    head_size: int
+    padded_size: int
+    tile_tokens: int
+    window: int
+    scale: float
+    soft_cap: float
+
+
+def write_cache(address: int, task: int, rows: int, _sequences: int, scratch: int) -> None:
+    op = unpack(Attention, address)
+    key = as_floats(scratch)
+    for token in range(task * WRITE_BAND, min(rows, (task + 1) * WRITE_BAND)):
+        slot = op.slots[token]
+        if slot < 0:
+            continue
+        for head in range(op.kv_heads):
+            page, offset = slot // BLOCK * op.kv_heads + head, slot % BLOCK
+            _rotate(op, row(op.k, token) + head * op.head_size, op.positions[token], 1.0, key)
+            _narrow(op, key, key)
+            first = page * op.head_size * BLOCK + offset
+            for i in range(op.head_size):
+                if op.item_size == 2:
+                    as_shorts(op.keys)[first + i * BLOCK] = as_shorts(key)[i]
+                else:
+                    as_floats(op.keys)[first + i * BLOCK] = key[i]
+            value = op.values + (page * BLOCK + offset) * op.padded_size * op.item_size
+            _narrow(op, row(op.v, token) + head * op.head_size, as_floats(value))
+
+
+@jit
+def _narrow(op: Attention, head: Floats, out: Floats) -> None:
+    """Converts one head to the cache's type."""
+    for i in range(0, op.head_size, WIDTH):
+        lanes = load(head + i, op.head_size - i, 0.0)
+        if op.item_size == 2:
+            store_float16(as_shorts(out) + i, minimum(maximum(lanes, -_FLOAT16_MAX), _FLOAT16_MAX))
+        else:
+            store(out + i, WIDTH, lanes)
+
+
+@jit
+def _rotate(op: Attention, head: Floats, position: int, scale: float, out: Floats) -> None:
+    half, angles = op.rotary_size // 2, op.rotary + position * op.rotary_size
+    for i in range(0, half, WIDTH):
+        left = half - i
+        a, b = load(head + i, left, 0.0), load(head + half + i, left, 0.0)
+        cos, sin = load(angles + i, left, 0.0), load(angles + half + i, left, 0.0)
+        store(out + i, left, (a * cos - b * sin) * scale)
+        store(out + half + i, left, (b * cos + a * sin) * scale)
+    for i in range(op.rotary_size, op.head_size, WIDTH):
+        store(out + i, op.head_size - i, load(head + i, op.head_size - i, 0.0) * scale)
+
+
+class _Tile(NamedTuple):
+    """Some adjacent tokens of one sequence, times the query heads that share one KV head."""
+
+    count: int
+    heads: int
+    first_position: int
+    kv_head: int
+    table: Ints
+    queries: Floats  # [count, padded size]
+    outputs: Floats  # [count, padded size], not yet divided by the totals
+    scores: Floats  # [count, _SCORES]
+    peaks: Floats  # [count]
+    totals: Floats  # [count]
+    zeros: Floats  # [PANEL]
+
+
+def attend(address: int, task: int, rows: int, sequences: int, scratch: int) -> None:
+    op = unpack(Attention, address)
+    tiles = (rows + op.tile_tokens - 1) // op.tile_tokens + sequences
+    kv_head, index = task // tiles, task % tiles
+    sequence = _find_sequence(op, index, sequences)
+    start = op.query_starts[sequence]
+    first = start + (index - start // op.tile_tokens - sequence) * op.tile_tokens
+    tokens = min(op.tile_tokens, op.query_starts[sequence + 1] - first)
+    if tokens <= 0:
+        return
+    first_head = max(0, kv_head * op.group_size - op.group_offset)
+    heads = min(op.heads, (kv_head + 1) * op.group_size - op.group_offset) - first_head
+    table = op.block_tables + op.table_rows[sequence] * op.table_width
+    tile = _new_tile(op, tokens * heads, heads, op.positions[first], kv_head, table, scratch)
+
+    for query in range(tile.count):
+        token, column = first + query // heads, (first_head + query % heads) * op.head_size
+        scale = op.scale / op.soft_cap if op.soft_cap else op.scale * LOG2_E
+        target = tile.queries + query * op.padded_size
+        _rotate(op, row(op.q, token) + column, op.positions[token], scale, target)
+
+    low = max(0, tile.first_position + 1 - op.window) // BLOCK * BLOCK
+    high = tile.first_position + tokens
+    for span in range(low // _SPAN * _SPAN, high, _SPAN):
+        _attend_span(op, tile, max(span, low), min(span + _SPAN, high), high)
+
+    for query in range(tile.count):
+        token, column = first + query // heads, (first_head + query % heads) * op.head_size
+        for i in range(0, op.head_size, WIDTH):
+            output = load(tile.outputs + query * op.padded_size + i, WIDTH, 0.0)
+            store(row(op.out, token) + column + i, op.head_size - i, output / tile.totals[query])
+
+
+@jit
+def _find_sequence(op: Attention, tile: int, sequences: int) -> int:
+    """Sequence s has the tiles from query_starts[s] // tile_tokens + s on; some are spare."""
+    low, high = 0, sequences - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        if op.query_starts[middle] // op.tile_tokens + middle <= tile:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@jit
+def _new_tile(
+    op: Attention, count: int, heads: int, position: int, kv_head: int, table: Ints, scratch: int
+) -> _Tile:
+    zeros = as_floats(scratch)
+    outputs = zeros + BLOCK
+    queries = outputs + count * op.padded_size
+    scores = queries + count * op.padded_size
+    peaks = scores + count * _SCORES
+    totals = peaks + count
+    for i in range(0, BLOCK + count * op.padded_size, WIDTH):
+        store(zeros + i, WIDTH, splat(0.0))
+    for query in range(count):
+        peaks[query], totals[query] = -1e30, 0.0
+    return _Tile(
+        count, heads, position, kv_head, table, queries, outputs, scores, peaks, totals, zeros
+    )
+
+
+@jit
+def _page(op: Attention, tile: _Tile, cache: Bytes, position: int, size: int) -> Bytes:
+    page = tile.table[position // BLOCK] * op.kv_heads + tile.kv_head
+    return cache + page * size * BLOCK * op.item_size
+
+
+@jit
+def _attend_span(op: Attention, tile: _Tile, low: int, high: int, end: int) -> None:
+    """Positions `low` to `high` of `end`. Each product prefetches a page that a later one reads."""
+    item, padded = op.item_size, op.padded_size
+    for first in range(low, high, BLOCK):
+        keys = _page(op, tile, op.keys, first, op.head_size)
+        ahead = _page(op, tile, op.values, first, padded)
+        for column in range(0, BLOCK, PANEL):
+            queries, scores = (
+                (tile.queries, padded),
+                (tile.scores + (first - low + column), _SCORES),
+            )
+            panel, soon = (keys + column * item, BLOCK * item), ahead + column * padded * item
+            _multiply(op, tile.count, queries, panel, op.head_size, (tile.zeros, 0), scores, soon)
+    for query in range(tile.count):
+        _soften(op, tile, query, low, high)
+    for first in range(low, high, BLOCK):
+        values = _page(op, tile, op.values, first, padded)
+        ahead = _page(op, tile, op.keys, min(first + _SPAN, end - 1), op.head_size)
+        steps = min(BLOCK, high - first)
+        for column in range(0, op.head_size, PANEL):
+            weights, sums = (tile.scores + (first - low), _SCORES), (tile.outputs + column, padded)
+            panel, soon = (values + column * item, padded * item), ahead + column * BLOCK * item
+            _multiply(op, tile.count, weights, panel, steps, sums, sums, soon)
+
+
+@jit
+def _multiply(
+    op: Attention,
+    rows: int,
+    x: tuple[Floats, int],
+    panel: tuple[Bytes, int],
+    steps: int,
+    start: tuple[Floats, int],
+    out: tuple[Floats, int],
+    ahead: Bytes,
+) -> None:
+    if op.item_size == 2:
+        multiply_float16(rows, x, panel, steps, start, out, ahead)
+    else:
+        multiply_float32(rows, x, panel, steps, start, out, ahead)
+
+
+@jit
+def _soften(op: Attention, tile: _Tile, query: int, low: int, high: int) -> None:
+    """Turns one query's scores into weights, and rescales what earlier spans gave it."""
+    scores, position = tile.scores + query * _SCORES, tile.first_position + query // tile.heads
+    length = (high - low + WIDTH - 1) // WIDTH * WIDTH
+    if op.soft_cap:
+        for i in range(0, length, WIDTH):
+            store(scores + i, WIDTH, tanh(load(scores + i, WIDTH, 0.0)) * (op.soft_cap * LOG2_E))
+    for i in range(min(length, position + 1 - op.window - low)):
+        scores[i] = -math.inf
+    for i in range(max(0, position + 1 - low), length):
+        scores[i] = -math.inf
+
+    peaks = splat(tile.peaks[query])
+    for i in range(0, length, WIDTH):
+        peaks = maximum(peaks, load(scores + i, WIDTH, 0.0))
+    peak, sums = largest(peaks), splat(0.0)
+    for i in range(0, length, WIDTH):
+        weights = exp2(load(scores + i, WIDTH, 0.0) - peak)
+        store(scores + i, WIDTH, weights)
+        sums = sums + weights
+
+    if peak > tile.peaks[query]:
+        decay = exp2(splat(tile.peaks[query] - peak))
+        outputs = tile.outputs + query * op.padded_size
+        for i in range(0, op.head_size, WIDTH):
+            store(outputs + i, WIDTH, load(outputs + i, WIDTH, 0.0) * decay)
+        tile.peaks[query] = peak
+        tile.totals[query] *= largest(decay)
+    tile.totals[query] += total(sums)

@@ -1,0 +1,116 @@
+"""Kernels that take each row by itself: sums, norms and activations."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal_shard.backends.base import Activation
+from shoal_shard.backends.cpu.compiler import jit
+from shoal_shard.backends.cpu.pointers import Floats, Rows, row, unpack
+from shoal_shard.backends.cpu.vectors import (
+    LOG2_E,
+    WIDTH,
+    Vector,
+    exp2,
+    fma,
+    if_less,
+    load,
+    maximum,
+    sigmoid,
+    splat,
+    store,
+    total,
+)
+
+BAND = 4  # rows in a task
+
+
+class AddNorm(NamedTuple):
+    """summed = x + residual, if there is a residual; out = norm(that), if there is a weight."""
+
+    x: Rows
+    residual: Rows
+    summed: Rows
+    out: Rows
+    width: int
+    weight: Floats
+    bias: Floats
+    size: int  # of each stretch of a row that is normalised by itself
+    centered: int
+    epsilon: float
+
+
+def add_norm(address: int, task: int, rows: int, _sequences: int, _scratch: int) -> None:
+    op = unpack(AddNorm, address)
+    for index in range(task * BAND, min(rows, (task + 1) * BAND)):
+        x = row(op.x, index)
+        if op.residual[0]:
+            residual, summed = row(op.residual, index), row(op.summed, index)
+            for i in range(0, op.width, WIDTH):
+                left = op.width - i
+                store(summed + i, left, load(x + i, left, 0.0) + load(residual + i, left, 0.0))
+            x = summed
+        if op.weight:
+            for first in range(0, op.width, op.size):
+                _normalise(op, x + first, row(op.out, index) + first)
+
+
+@jit
+def _normalise(op: AddNorm, x: Floats, out: Floats) -> None:
+    mean = np.float32(0)
+    if op.centered:
+        sums = splat(0.0)
+        for i in range(0, op.size, WIDTH):
+            sums = sums + load(x + i, op.size - i, 0.0)
+        mean = total(sums) / np.float32(op.size)
+    squares = splat(0.0)
+    for i in range(0, op.size, WIDTH):
+        deviation = load(x + i, op.size - i, mean) - mean
+        squares = fma(deviation, deviation, squares)
+    scale = 1 / math.sqrt(total(squares) / op.size + op.epsilon)
+    for i in range(0, op.size, WIDTH):
+        left = op.size - i
+        result = (load(x + i, left, 0.0) - mean) * scale * load(op.weight + i, left, 0.0)
+        store(out + i, left, result + load(op.bias + i, left, 0.0) if op.bias else result)
+
+
+class Activate(NamedTuple):
+    x: Rows  # if gated, `width` gates and then `width` values
+    out: Rows
+    width: int
+    kind: int
+    gated: int
+
+
+_SILU, _GELU_TANH, _RELU = int(Activation.SILU), int(Activation.GELU_TANH), int(Activation.RELU)
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+def activate(address: int, task: int, rows: int, _sequences: int, _scratch: int) -> None:
+    op = unpack(Activate, address)
+    for index in range(task * BAND, min(rows, (task + 1) * BAND)):
+        x, out = row(op.x, index), row(op.out, index)
+        for i in range(0, op.width, WIDTH):
+            left = op.width - i
+            value = load(x + i, left, 0.0)
+            if op.kind == _SILU:
+                value = value * sigmoid(value)
+            elif op.kind == _GELU_TANH:
+                value = value * sigmoid(fma(value * value * 0.044715, value, value) * _GELU_SLOPE)
+            elif op.kind == _RELU:
+                value = maximum(value, 0.0)
+            else:
+                value = value * _normal_distribution(value)
+            store(out + i, left, value * load(x + op.width + i, left, 0.0) if op.gated else value)
+
+
+@jit
+def _normal_distribution(x: Vector) -> Vector:
+    """The normal CDF to within 1e-7, by formula 7.1.26 of Abramowitz and Stegun."""
+    t = 1.0 / fma(maximum(x, 0.0 - x), 0.3275911 / math.sqrt(2), 1.0)
+    series = splat(1.061405429)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = fma(series, t, coefficient)
+    tail = series * t * exp2(x * x * (-LOG2_E / 2)) * 0.5
+    return if_less(x, 0.0, tail, 1.0 - tail)

@@ -1,0 +1,146 @@
+"""The passes over a whole row of logits that sampling needs. Each row is one task."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal_shard.backends.cpu.compiler import jit
+from shoal_shard.backends.cpu.pointers import Floats, Ints, Longs, Rows, as_floats, row, unpack
+from shoal_shard.backends.cpu.vectors import (
+    LOG2_E,
+    WIDTH,
+    exp2,
+    fma,
+    if_less,
+    largest,
+    load,
+    maximum,
+    minimum,
+    smallest,
+    splat,
+    store,
+    total,
+)
+from shoal_shard.sampling import noise
+
+_mix = jit(noise.mix)
+
+
+@jit
+def _peak(logits: Floats, width: int) -> float:
+    peaks = splat(-math.inf)
+    for i in range(0, width, WIDTH):
+        peaks = maximum(peaks, load(logits + i, width - i, -math.inf))
+    return largest(peaks)  # type: ignore[no-any-return]
+
+
+class Summarise(NamedTuple):
+    logits: Rows
+    width: int
+    normalisers: Floats
+    means: Floats
+
+
+def summarise(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
+    op = unpack(Summarise, address)
+    logits = row(op.logits, task)
+    peak = _peak(logits, op.width)
+    mass, moment = splat(0.0), splat(0.0)
+    for i in range(0, op.width, WIDTH):
+        below = load(logits + i, op.width - i, -math.inf) - peak
+        weights = exp2(below * LOG2_E)
+        mass, moment = mass + weights, fma(weights, maximum(below, -1e3), moment)
+    op.normalisers[task] = peak + math.log(np.float64(total(mass)))
+    op.means[task] = peak + total(moment) / total(mass)
+
+
+class KeepBest(NamedTuple):
+    logits: Rows
+    keys: Rows
+    width: int
+    limits: Floats
+    by_mass: int
+
+
+def keep_best(address: int, task: int, _rows: int, _sequences: int, scratch: int) -> None:
+    op = unpack(KeepBest, address)
+    logits, keys, limit = row(op.logits, task), row(op.keys, task), op.limits[task]
+    if limit <= 0 or limit >= (1 if op.by_mass else op.width):
+        return
+    weights, peak = as_floats(scratch), _peak(logits, op.width)
+    mass, lows, highs = splat(0.0), splat(math.inf), splat(-math.inf)
+    for i in range(0, op.width, WIDTH):
+        lanes = load(logits + i, op.width - i, -math.inf)
+        weight = (
+            exp2((lanes - peak) * LOG2_E) if op.by_mass else if_less(-math.inf, lanes, 1.0, 0.0)
+        )
+        store(weights + i, WIDTH, weight)
+        key = load(keys + i, op.width - i, 0.0)
+        mass = mass + weight
+        lows = minimum(lows, if_less(0.0, weight, key, math.inf))
+        highs = maximum(highs, if_less(0.0, weight, key, -math.inf))
+    target = limit * total(mass) if op.by_mass else limit
+    cutoff = _bisect(keys, weights, op.width, smallest(lows), largest(highs), target)
+    for i in range(0, op.width, WIDTH):
+        left = op.width - i
+        kept = if_less(load(keys + i, left, 0.0), cutoff, -math.inf, load(logits + i, left, 0.0))
+        store(logits + i, left, kept)
+
+
+@jit
+def _bisect(
+    keys: Floats, weights: Floats, width: int, low: float, high: float, target: float
+) -> float:
+    """The highest key at and above which the weights reach `target`. Bounds are always keys."""
+    while low < high:
+        middle = np.float32(low / 2 + high / 2)
+        if not low < middle <= high:
+            middle = np.float32(high)
+        mass, above, below = splat(0.0), splat(high), splat(low)
+        for i in range(0, width, WIDTH):
+            key = load(keys + i, width - i, -math.inf)
+            mass = if_less(key, middle, mass, mass + load(weights + i, WIDTH, 0.0))
+            above = if_less(key, middle, above, minimum(above, key))
+            below = if_less(key, middle, maximum(below, key), below)
+        if total(mass) >= target:
+            low = smallest(above)
+        else:
+            high = largest(below)
+    return low
+
+
+class Choose(NamedTuple):
+    logits: Rows
+    width: int
+    streams: Ints  # [rows, 3], as noise.stream gives them
+    tokens: Longs
+
+
+_NOISE_CEILING = noise.CEILING
+
+
+def choose(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
+    op = unpack(Choose, address)
+    logits, stream = row(op.logits, task), op.streams + 3 * task
+    peak, best, chosen = _peak(logits, op.width), -math.inf, -1
+    reach = _NOISE_CEILING if stream[0] else 0.0
+    # Nothing can win from further below the peak than noise can lift it.
+    floor = peak - 2 * reach if math.isfinite(peak) else math.nan
+    for first in range(0, op.width, WIDTH):
+        if not largest(load(logits + first, op.width - first, -math.inf)) >= floor:
+            continue
+        for token in range(first, min(op.width, first + WIDTH)):
+            score = np.float64(logits[token]) - peak
+            if score + reach <= best:
+                continue
+            if stream[0]:
+                gap = (_mix(token, np.int64(stream[1]), np.int64(stream[2])) + 0.5) / 2.0**32
+                # The noise is under -log(gap), which is under the exponent of 1 / gap.
+                exponent = 1023 - (np.float64(gap).view(np.int64) >> 52)
+                if score + exponent * math.log(2) <= best:
+                    continue
+                score -= math.log(-math.log1p(-gap))
+            if score > best:
+                best, chosen = score, token
+    op.tokens[task] = chosen

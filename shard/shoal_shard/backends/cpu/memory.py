@@ -1,0 +1,74 @@
+"""Memory for the CPU back end: huge pages for weights, and reusable buffers for activations."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal_shard.backends.cpu.tiles import PANEL
+
+_HUGE_PAGE = 2 << 20
+_CHUNK = 256 << 20
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _reserve(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory until they are written."""
+    return torch.frombuffer(_reserve(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+
+class WeightArena:
+    """Lays weights one after another on huge pages: a step streams through all of them."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._free):
+            region = _reserve(max(size, _CHUNK) + _HUGE_PAGE)
+            with contextlib.suppress(AttributeError, OSError):
+                region.madvise(mmap.MADV_HUGEPAGE)
+            chunk = torch.frombuffer(region, dtype=torch.uint8)
+            self._free = chunk[-chunk.data_ptr() % _HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[round_up(size, 64) :]
+        return taken
+
+
+def _stride(width: int) -> int:
+    # Whole panels, and an odd number of cache lines so that rows do not share a cache set.
+    return round_up(width, max(PANEL, 32)) + 16
+
+
+def activations(rows: int, width: int) -> Tensor:
+    return torch.empty(rows, _stride(width), dtype=torch.float32)[:, :width]
+
+
+class BufferPool:
+    """Activations at lasting addresses. A buffer is reused once no tensor refers to it."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self._regions: list[mmap.mmap] = []
+
+    def take(self, rows: int, width: int) -> Tensor:
+        size = rows * _stride(width) * 4
+        free = self._free[size]
+        if not free:
+            self._regions.append(_reserve(size))
+            free.append(self._regions[-1])
+        region = free.pop()
+        lease = np.frombuffer(region, np.float32)  # lives as long as any view of the tensor
+        weakref.finalize(lease, free.append, region)
+        return torch.from_numpy(lease).view(rows, -1)[:, :width]

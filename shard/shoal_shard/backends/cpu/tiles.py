@@ -1,0 +1,190 @@
+"""The inner loop of every matrix product: a few rows times one panel, summed in registers.
+
+A panel is PANEL adjacent output columns, stored one depth step after another, so that it is read
+as one stream. Each output is a single chain of multiply-adds in depth order, whatever the number
+of rows in its tile. The loops are emitted as LLVM IR, once for each number of rows.
+
+| Format   | One step of a panel                                                          |
+|----------|------------------------------------------------------------------------------|
+| FLOAT32  | PANEL floats                                                                 |
+| FLOAT16  | PANEL halves                                                                 |
+| BFLOAT16 | LANES words; word j holds column j in its low half and j + LANES in its high |
+| INT8     | GROUP depths: [GROUP / 4, PANEL, 4] bytes offset by 128, then PANEL scales   |
+
+For INT8, a step of a row is GROUP signed bytes, their scale, and -128 times their sum.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from shoal_shard.backends.cpu.compiler import HAS_BYTE_DOT, LANES, REGISTERS, intrinsic, jit
+from shoal_shard.backends.cpu.pointers import I32, I64, Bytes, Floats, call
+from shoal_shard.backends.cpu.vectors import broadcast
+
+FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
+PANEL = 2 * LANES
+GROUP = 32
+GROUP_WORDS = GROUP // 4 + 2
+STEP_BYTES = (4 * PANEL, 2 * PANEL, 2 * PANEL, (GROUP + 2) * PANEL)
+
+_FLOAT_ROWS = 12 if REGISTERS == 32 else 6
+_INT8_ROWS = 6 if REGISTERS == 32 else 2
+_CACHE_LINE = 64
+
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_INTS = ir.VectorType(I32, LANES)
+
+
+class _Emitter(NamedTuple):
+    """Emits one depth step. `sums[row][half]` are the tile's running totals."""
+
+    builder: Any
+    format: int
+
+    def read(self, pointer: Any, index: int, kind: Any) -> Any:
+        typed = self.builder.bitcast(pointer, kind.as_pointer())
+        return self.builder.load(self.builder.gep(typed, [I64(index)]), align=1, typ=kind)
+
+    def spread(self, pointer: Any, index: int, kind: Any) -> Any:
+        return broadcast(self.builder, self.read(pointer, index, kind), LANES)
+
+    def accumulate(self, total: Any, a: Any, b: Any) -> None:
+        operands = [a, b, self.builder.load(total)]
+        self.builder.store(call(self.builder, f"llvm.fma.v{LANES}f32", _FLOATS, operands), total)
+
+    def weights(self, panel: Any) -> list[Any]:
+        builder = self.builder
+        if self.format == FLOAT32:
+            return [self.read(panel, half, _FLOATS) for half in (0, 1)]
+        if self.format == FLOAT16:
+            return [builder.fpext(self.read(panel, half, _HALVES), _FLOATS) for half in (0, 1)]
+        words = self.read(panel, 0, _INTS)
+        low = builder.shl(words, _INTS([16] * LANES))
+        high = builder.and_(words, _INTS([-(1 << 16)] * LANES))
+        return [builder.bitcast(half, _FLOATS) for half in (low, high)]
+
+    def float_step(self, rows: list[Any], panel: Any, sums: list[list[Any]]) -> None:
+        weights = self.weights(panel)
+        for row, totals in zip(rows, sums, strict=True):
+            value = self.spread(row, 0, ir.FloatType())
+            for total, weight in zip(totals, weights, strict=True):
+                self.accumulate(total, value, weight)
+
+    def int8_step(self, rows: list[Any], panel: Any, sums: list[list[Any]]) -> None:
+        builder, words = self.builder, GROUP // 4
+        dots = [[self.spread(row, words + 1, I32)] * 2 for row in rows]
+        for word in range(words):
+            weights = [self.read(panel, 2 * word + half, _INTS) for half in (0, 1)]
+            for row, pair in zip(rows, dots, strict=True):
+                values = self.spread(row, word, I32)
+                pair[:] = [self.byte_dot(*both, values) for both in zip(pair, weights, strict=True)]
+        scales = [builder.fpext(self.read(panel, GROUP + h, _HALVES), _FLOATS) for h in (0, 1)]
+        for row, pair, totals in zip(rows, dots, sums, strict=True):
+            row_scale = self.spread(row, words, ir.FloatType())
+            for total, dot, scale in zip(totals, pair, scales, strict=True):
+                self.accumulate(total, builder.sitofp(dot, _FLOATS), builder.fmul(scale, row_scale))
+
+    def byte_dot(self, total: Any, unsigned: Any, signed: Any) -> Any:
+        """Adds to each lane the dot product of its four bytes."""
+        builder = self.builder
+        if HAS_BYTE_DOT:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+            return call(builder, name, _INTS, [total, unsigned, signed])
+        shorts = ir.VectorType(ir.IntType(16), 2 * LANES)
+        eight = shorts([8] * 2 * LANES)
+        unsigned, signed = builder.bitcast(unsigned, shorts), builder.bitcast(signed, shorts)
+        for a, b in (unsigned, signed), (builder.shl(unsigned, eight), builder.shl(signed, eight)):
+            wide = ir.VectorType(I32, 2 * LANES)
+            a, b = builder.lshr(a, eight), builder.ashr(b, eight)
+            products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
+            even, odd = (
+                builder.shuffle_vector(products, products, _INTS(list(range(i, 2 * LANES, 2))))
+                for i in (0, 1)
+            )
+            total = builder.add(total, builder.add(even, odd))
+        return total
+
+    def tile(self, height: int, args: Any) -> None:
+        x, x_stride, panel, panel_stride, steps, start, start_stride, out, out_stride = args[:9]
+        ahead, ahead_stride = args[9:]
+        builder = self.builder
+
+        def at(pointer: Any, index: Any, stride: Any) -> Any:
+            return builder.gep(pointer, [builder.mul(index, stride)])
+
+        starts = [at(start, I64(row), start_stride) for row in range(height)]
+        sums = [
+            [cgutils.alloca_once_value(builder, self.read(row, half, _FLOATS)) for half in (0, 1)]
+            for row in starts
+        ]
+        rows = [at(x, I64(row), x_stride) for row in range(height)]
+        emit_step, words = (
+            (self.int8_step, GROUP_WORDS) if self.format == INT8 else (self.float_step, 1)
+        )
+        with cgutils.for_range(builder, steps) as loop:
+            soon = at(ahead, loop.index, ahead_stride)
+            for offset in range(0, STEP_BYTES[self.format], _CACHE_LINE):
+                operands = [builder.gep(soon, [I64(offset)]), I32(0), I32(2), I32(1)]
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+            here = [at(row, loop.index, I64(words)) for row in rows]
+            emit_step(here, at(panel, loop.index, panel_stride), sums)
+        for row, totals in enumerate(sums):
+            target = builder.bitcast(at(out, I64(row), out_stride), _FLOATS.as_pointer())
+            for half, total in enumerate(totals):
+                builder.store(builder.load(total), builder.gep(target, [I64(half)]), align=4)
+
+
+def _multiplier(format: int) -> Callable[..., None]:
+    tallest = _INT8_ROWS if format == INT8 else _FLOAT_ROWS
+    step_bytes = STEP_BYTES[format]
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        done = builder.append_basic_block()
+        cases = builder.switch(args[0], done)
+        for height in range(1, tallest + 1):
+            builder.position_at_end(builder.append_basic_block())
+            cases.add_case(I64(height), builder.block)
+            _Emitter(builder, format).tile(height, cgutils.unpack_tuple(builder, args[1]))
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    tile = intrinsic(lambda _, height, operands: (types.void(types.int64, operands), emit))
+
+    def multiply(
+        rows: int,
+        x: tuple[Floats, int],
+        panel: tuple[Bytes, int],
+        steps: int,
+        start: tuple[Floats, int],
+        out: tuple[Floats, int],
+        ahead: Bytes,
+    ) -> None:
+        """out = start + x @ panel, each given with its stride. Prefetches a panel at `ahead`."""
+        tiles = (rows + tallest - 1) // tallest
+        share = (step_bytes + tiles - 1) // tiles
+        first = 0
+        for index in range(tiles):
+            end = rows * (index + 1) // tiles
+            operands = (
+                *(x[0] + first * x[1], x[1]),
+                *(panel[0], panel[1], steps),
+                *(start[0] + first * start[1], start[1]),
+                *(out[0] + first * out[1], out[1]),
+                *(ahead + index * share * steps, share),
+            )
+            tile(end - first, operands)
+            first = end
+
+    multiply.__qualname__ += str(format)  # Numba names machine code after this
+    return jit(multiply)
+
+
+multiply_float32 = _multiplier(FLOAT32)
+multiply_float16 = _multiplier(FLOAT16)
+multiply_bfloat16 = _multiplier(BFLOAT16)
+multiply_int8 = _multiplier(INT8)

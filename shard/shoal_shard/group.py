@@ -1,0 +1,120 @@
+"""The ranks that hold one model between them, and their collectives over torch.distributed."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from shoal_shard.config import ShardConfig, StartupError
+
+_T = TypeVar("_T")
+
+
+class CollectiveError(Exception):
+    """Another rank has failed or cannot be reached."""
+
+
+class Group:
+    def __init__(
+        self, rank: int = 0, size: int = 1, device: str = "cpu", timeout: float = 600.0
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = torch.device(device)
+        self.timeout = timeout
+        self.waiting = False
+        self.host_ranks = self.share(socket.gethostname()).count(socket.gethostname())
+
+    @classmethod
+    def join(cls, config: ShardConfig) -> "Group":
+        """Waits for the other ranks. The router notices a lost one long before the timeout here."""
+        device = "cpu" if config.device == "cpu" else f"cuda:{config.device_index}"
+        if config.device == "cuda":
+            torch.cuda.set_device(device)
+        try:
+            if config.world_size > 1:
+                _rendezvous(config)
+            return cls(config.rank, config.world_size, device, config.startup_timeout)
+        except (RuntimeError, ValueError, CollectiveError) as error:
+            raise StartupError(f"cannot join the other ranks: {_first_line(error)}") from error
+
+    def split(self, total: int) -> list[range]:
+        """Each rank's part of `total` things, as even as they go."""
+        edges = (-(-total * rank // self.size) for rank in range(self.size + 1))
+        return [range(*pair) for pair in pairwise(edges)]
+
+    def share(self, value: _T) -> list[_T]:
+        """Every rank's value, for start-up: it is slow."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with self._collective():
+                dist.all_gather_object(values, value)
+        return values
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        if self.size == 1:
+            return x
+        mine = pad(x, (0, max(widths) - x.shape[1])).contiguous()
+        parts = mine.new_empty(self.size, *mine.shape)
+        with self._collective():
+            dist.all_gather(list(parts), mine)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """May overwrite `x`."""
+        if self.size > 1:
+            x = x.contiguous()
+            with self._collective():
+                dist.all_reduce(x)
+        return x
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        self.waiting = True
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CollectiveError(_first_line(error)) from error
+        finally:
+            self.waiting = False
+
+
+def _rendezvous(config: ShardConfig) -> None:
+    timeout = timedelta(seconds=config.startup_timeout)
+    if config.rendezvous.startswith("file:"):  # one host, so nothing need listen beyond it
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    meeting = dist.rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
+    # torchrun keeps its store when it restarts the ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"shoal/{attempt}", next(meeting)[0])
+    store.set(f"rank/{config.rank}", "here")
+    deadline = time.monotonic() + config.startup_timeout
+    while missing := [r for r in range(config.world_size) if not store.check([f"rank/{r}"])]:
+        if time.monotonic() > deadline:
+            names = ", ".join(f"rank {rank}" for rank in missing)
+            raise StartupError(f"{names} did not appear within {config.startup_timeout:g} s")
+        time.sleep(0.02)
+    dist.init_process_group(
+        "gloo" if config.device == "cpu" else "cpu:gloo,cuda:nccl",
+        store=store,
+        rank=config.rank,
+        world_size=config.world_size,
+        timeout=timeout,
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

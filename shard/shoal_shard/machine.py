@@ -1,0 +1,70 @@
+"""The cores and memory that this process may really use, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cores() -> int:
+    """Physical cores: a second thread on a core only competes for its multipliers."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    limits = [allowed, psutil.cpu_count(logical=False) or logical]
+    for group in _cgroups("cpu"):
+        quota = _numbers(group, "cpu.max") or _numbers(
+            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        )
+        if len(quota) == 2:
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return max(1, min(limits))
+
+
+def available_memory() -> int:
+    limits = [psutil.virtual_memory().available]
+    for group in _cgroups("memory"):
+        sizes = _numbers(group, "memory.max", "memory.current") or _numbers(
+            group, "memory.limit_in_bytes", "memory.usage_in_bytes"
+        )
+        if sizes:
+            limits.append(sizes[0] - sizes[1] + _reclaimable(group))
+    return max(0, min(limits))
+
+
+def cache_allowance(host_ranks: int) -> int:
+    """What one rank's KV cache takes by default: all of them together, a quarter."""
+    return available_memory() // 4 // host_ranks
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, under version 2 or version 1."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(name.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / path for path in (relative, *relative.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Empty if a file is missing or says that there is no limit."""
+    words = [word for name in names for word in _read(group / name).split() or [""]]
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _reclaimable(group: Path) -> int:
+    """Usage counts cached files, such as the checkpoint that was just read."""
+    counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    names = ("active_file", "inactive_file")
+    return sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in names)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,67 @@
+"""What the runner needs of a model, and what a model is built from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from shoal_shard.backends.base import AttentionSpec, Backend, KVCache
+from shoal_shard.batch import Batch
+from shoal_shard.models.checkpoint import Checkpoint
+
+
+class PagedAttention:
+    """One layer's attention, with the cache that warm-up gives it."""
+
+    def __init__(self, backend: Backend, spec: AttentionSpec) -> None:
+        self.backend = backend
+        self.spec = spec
+        self.cache: KVCache | None = None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        assert self.cache is not None, "warm-up allocates the cache"
+        return self.backend.attend(q, k, v, self.spec, self.cache, batch)
+
+
+@dataclass
+class Parts:
+    """What layers are built from. They register their attention here, to be given a cache."""
+
+    config: Any  # transformers' config for the architecture
+    checkpoint: Checkpoint
+    backend: Backend
+    attentions: list[PagedAttention] = field(default_factory=list)
+
+
+class Model(ABC):
+    # Whether keys and values live in the shared blocks, and not in a cache per sequence.
+    paged = True
+    # Whether `forward` is the same back-end calls for every batch, and so can be compiled.
+    static = True
+
+    def __init__(self, parts: Parts) -> None:
+        self.backend = parts.backend
+        self.vocab_size: int = parts.config.vocab_size
+        self.max_positions: int = parts.config.max_position_embeddings
+        self._attentions = parts.attentions
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """[tokens, hidden size], after the final norm."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] float32, whole on every rank."""
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(self.backend.block_bytes(layer.spec) for layer in self._attentions)
+
+    def allocate_cache(self, blocks: int) -> None:
+        for layer in self._attentions:
+            layer.cache = self.backend.new_cache(layer.spec, blocks)
+
+    def release(self, rows: Iterable[int]) -> None:  # noqa: B027
+        """The sequences in these rows have ended."""

@@ -1,0 +1,54 @@
+"""Writes a step's results as a StepResponse."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal_proto import shard_pb2
+from shoal_shard.plan import Draw, Scoring
+
+
+def report_draws(
+    response: shard_pb2.StepResponse, draws: Sequence[Draw], results: Sequence[np.ndarray]
+) -> None:
+    """Keeps an entry's draws up to the first that contradicts its draft."""
+    tokens, logprobs = results[0].tolist(), results[1].tolist()
+    closed = None
+    for index, (draw, token, logprob) in enumerate(zip(draws, tokens, logprobs, strict=True)):
+        if draw.entry == closed:
+            continue
+        if token < 0 or math.isnan(logprob):
+            # After confirmed drafts, the next step meets the same fault with nothing to report.
+            if not response.token_counts[draw.entry]:
+                response.errors[draw.entry] = (
+                    f"no token can be chosen at position {draw.position}: the logits are not "
+                    "finite, or the parameters rule out every token"
+                )
+            closed = draw.entry
+            continue
+        if count := draw.sequence.top_n:
+            top = response.top_tokens[len(response.token_ids)]
+            _report_top(top, results[2][index, :count], results[3][index, :count])
+        response.token_counts[draw.entry] += 1
+        response.token_ids.append(token)
+        response.logprobs.append(logprob)
+        if token != draw.guess:
+            closed = draw.entry
+
+
+def report_scoring(
+    response: shard_pb2.StepResponse, scoring: Scoring, results: Sequence[np.ndarray]
+) -> None:
+    scores = response.prompt_scores[scoring.entry]
+    scores.first_position = scoring.positions.start
+    scores.logprobs.extend(results[0].tolist())
+    if scoring.top_n:
+        for ids, logprobs in zip(results[1], results[2], strict=True):
+            _report_top(scores.top_tokens.add(), ids, logprobs)
+
+
+def _report_top(top: shard_pb2.TopTokens, ids: np.ndarray, logprobs: np.ndarray) -> None:
+    possible = np.isfinite(logprobs)
+    top.token_ids.extend(ids[possible].tolist())
+    top.logprobs.extend(logprobs[possible].tolist())

@@ -1,0 +1,113 @@
+"""One step of a shard: stage the inputs, run the model, sample, and start the download."""
+
+import time
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from shoal_proto import shard_pb2
+from shoal_shard.batch import Batch
+from shoal_shard.inputs import InputBuffers
+from shoal_shard.models.base import Model
+from shoal_shard.plan import Plan, Scoring, read_plan
+from shoal_shard.results import report_draws, report_scoring
+from shoal_shard.sampling.sampler import Sampler, logprobs_of
+from shoal_shard.sequences import SequenceTable
+from shoal_shard.staging import Staging, download
+
+# Prompt logprobs take logits for this many positions at a time, never for a whole chunk.
+SCORING_ROWS = 64
+
+
+class Runner:
+    def __init__(self, model: Model, sampler: Sampler, limits: shard_pb2.WarmupRequest) -> None:
+        backend = model.backend
+        self._model = model
+        self._sampler = sampler
+        self._staging = Staging(_staging_words(limits, model.vocab_size), backend.device)
+        self._table = SequenceTable(
+            limits.max_rows, limits.max_sequence_tokens, backend.block_size, backend.device
+        )
+        self._inputs = InputBuffers(limits.max_step_tokens, self._table, self._staging)
+        self._compiled: Callable[[Batch], Tensor] = model.forward
+
+    def compile(self) -> None:
+        """Binds the fast path to the model's present KV cache."""
+        model = self._model
+        if model.static:
+            self._compiled = model.backend.compile(model.forward, self._inputs.largest())
+
+    @torch.inference_mode()
+    def step(
+        self, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence] = ()
+    ) -> Callable[[], shard_pb2.StepResponse]:
+        """Returns once the device has the work; the function returned waits for its results."""
+        started = time.perf_counter()
+        plan = self._stage(step, new)
+        batch = self._inputs.stage(plan.entries)
+        sources = self._staging.put([draw.source for draw in plan.draws])
+        sample = self._sampler.stage(plan.draws, self._table.tokens, self._staging)
+        self._staging.upload()
+        self._table.apply_writes()
+        self._inputs.fetch_tokens(batch)
+
+        hidden = self._model.forward(batch) if batch.adapters else self._compiled(batch)
+        scores = [self._score(scoring, hidden) for scoring in plan.scorings]
+        logits = self._model.logits(hidden.index_select(0, sources)) if plan.draws else None
+        computed = time.perf_counter()
+        drawn = [] if logits is None else sample(logits)
+        wait = download([tensor for group in (drawn, *scores) for tensor in group])
+        timings = computed - started, time.perf_counter() - computed
+
+        def finish() -> shard_pb2.StepResponse:
+            response = shard_pb2.StepResponse(token_counts=[0] * len(plan.entries))
+            response.forward_seconds, response.sampling_seconds = timings
+            results = iter(wait())
+            if drawn:
+                report_draws(response, plan.draws, list(islice(results, len(drawn))))
+            for scoring, group in zip(plan.scorings, scores, strict=True):
+                report_scoring(response, scoring, list(islice(results, len(group))))
+            return response
+
+        return finish
+
+    def remove(self, rows: Iterable[int]) -> None:
+        rows = list(rows)
+        self._table.remove(rows)
+        self._model.release(rows)
+
+    def clear(self) -> None:
+        self.remove(self._table)
+
+    def _stage(self, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence]) -> Plan:
+        table, staging = self._table, self._staging
+        staging.begin()
+        for sequence in new:
+            table.add(sequence, staging)
+        table.append_blocks(step.block_rows, step.block_ids, staging)
+        for draft in step.drafts:  # past the known tokens, where sampling overwrites them
+            end = step.starts[draft.entry] + step.counts[draft.entry]
+            table.write_tokens(step.rows[draft.entry], end, draft.token_ids, staging)
+        return read_plan(step, table)
+
+    def _score(self, scoring: Scoring, hidden: Tensor) -> list[Tensor]:
+        positions, model = scoring.positions, self._model
+        targets = self._table.tokens[scoring.row, positions.start : positions.stop].long()
+        states = hidden[scoring.source : scoring.source + len(positions)]
+        pieces = [
+            logprobs_of(model.backend, model.logits(piece), ids, scoring.top_n)
+            for piece, ids in zip(
+                states.split(SCORING_ROWS), targets.split(SCORING_ROWS), strict=True
+            )
+        ]
+        return [torch.cat(column) for column in zip(*pieces, strict=True)]
+
+
+def _staging_words(limits: shard_pb2.WarmupRequest, vocab_size: int) -> int:
+    """Enough for every row to arrive whole in one step, and every draw to use every processor."""
+    draws = limits.max_rows * (1 + limits.max_draft_tokens)
+    per_draw = vocab_size // 32 + 3 * limits.max_logit_bias + 64
+    per_row = limits.max_sequence_tokens * 5 // 4 + 64
+    return 4 * limits.max_step_tokens + limits.max_rows * per_row + draws * per_draw + 1024

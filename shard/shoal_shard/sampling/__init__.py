@@ -1,0 +1,1 @@
+"""From logits to tokens: the processors, the noise, and logprobs."""

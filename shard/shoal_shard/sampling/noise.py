@@ -1,0 +1,43 @@
+"""Gumbel noise as a pure function of (seed, position, token).
+
+The argmax of logits plus this noise is a sample from their softmax. No generator has state, so a
+sequence draws the same tokens whatever its neighbours, and however often it is recomputed.
+"""
+
+import hashlib
+import math
+import struct
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+_Integers = TypeVar("_Integers", int, Tensor)
+
+CEILING = 33 * math.log(2)  # no noise is larger in size
+
+
+def stream(seed: int | None, position: int) -> tuple[int, ...]:
+    """Three int32s: whether there is noise at all, and two keys for `mix`."""
+    if seed is None:
+        return 0, 0, 0
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return 1, *struct.unpack("<ii", digest)
+
+
+def mix(token: _Integers, first_key: _Integers, second_key: _Integers) -> _Integers:
+    """32 random bits. In 64-bit integers that never overflow, so that every back end agrees."""
+    bits = (token + first_key) & 0xFFFFFFFF
+    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    bits = (bits ^ (bits >> 15) ^ second_key) & 0xFFFFFFFF
+    bits = (bits * 0x735A2D97) & 0xFFFFFFFF
+    bits = ((bits ^ (bits >> 15)) * 0x21F0AAAD) & 0xFFFFFFFF
+    return bits ^ (bits >> 16)
+
+
+def gumbel(streams: Tensor, vocab_size: int) -> Tensor:
+    """[rows, 3] streams to [rows, vocab_size] noise."""
+    noisy, first_key, second_key = streams.long()[:, :, None].unbind(1)
+    bits = mix(torch.arange(vocab_size, device=streams.device), first_key, second_key)
+    gap = (bits.double() + 0.5) / 2.0**32
+    return -torch.log(-torch.log1p(-gap)) * noisy

@@ -1,0 +1,97 @@
+"""What a logits processor is.
+
+A processor runs over the whole batch, and only in steps where some request uses it. It must leave
+the other rows exactly as they are, and compute each row from that row alone.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal_proto.shard_pb2 import Parameter
+from shoal_shard.backends.base import Backend
+from shoal_shard.plan import Draw
+from shoal_shard.staging import Staging
+
+# Factors are held between this and its inverse, where no logit overflows a float32.
+SMALLEST_FACTOR = 1e-12
+
+
+class Setup(NamedTuple):
+    backend: Backend
+    eos_ids: tuple[int, ...]
+    watermark_gamma: float
+    watermark_delta: float
+
+
+class History:
+    """The tokens before each draw. Nothing is gathered until a processor asks."""
+
+    def __init__(self, draws: Sequence[Draw], table: Tensor, staging: Staging) -> None:
+        self._table = table
+        self._longest = max(draw.position for draw in draws)
+        facts = [n for d in draws for n in (d.row, d.position, d.sequence.prompt_length)]
+        self._facts = staging.put(facts)
+
+    @property
+    def lengths(self) -> Tensor:
+        """[draws]"""
+        return self._facts[1::3]
+
+    @property
+    def prompt_lengths(self) -> Tensor:
+        """[draws]"""
+        return self._facts[2::3]
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """[draws, longest] int64. A shorter history repeats its last token to the end."""
+        columns = torch.minimum(self._columns, self.lengths[:, None] - 1)
+        return self._table[self._facts[::3, None], columns].long()
+
+    def output_counts(self, vocab_size: int) -> Tensor:
+        """[draws, vocab_size]: how often each token has been generated."""
+        columns = self._columns
+        generated = (columns >= self.prompt_lengths[:, None]) & (columns < self.lengths[:, None])
+        counts = torch.zeros(len(generated), vocab_size, device=generated.device)
+        return counts.scatter_add_(1, self.tokens, generated.float())
+
+    @property
+    def _columns(self) -> Tensor:
+        return torch.arange(self._longest, device=self._table.device)
+
+
+class Processor(ABC):
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @abstractmethod
+    def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
+        """Its argument for this step, or None if no draw uses it."""
+
+    @abstractmethod
+    def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
+        """Changes the [draws, vocabulary] logits in place."""
+
+
+class ScalarProcessor(Processor):
+    """Takes one number from each request: its argument is [draws] float32."""
+
+    parameter: ClassVar[Parameter]
+
+    def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
+        name, neutral = self.parameter.name, self.parameter.neutral
+        values = [draw.sequence.parameters.get(name, neutral) for draw in draws]
+        if values.count(neutral) == len(values):
+            return None
+        return staging.put_floats([_representable(value) for value in values])
+
+
+def _representable(value: float) -> float:
+    if value <= 0:
+        return value
+    return min(max(value, SMALLEST_FACTOR), 1 / SMALLEST_FACTOR)

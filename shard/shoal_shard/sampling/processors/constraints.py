@@ -1,0 +1,67 @@
+"""Processors that favour or forbid particular tokens."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal_proto.shard_pb2 import Parameter
+from shoal_shard.plan import Draw
+from shoal_shard.sampling.processors.base import History, Processor, ScalarProcessor
+from shoal_shard.staging import Staging
+
+
+class LogitBias(Processor):
+    """Its argument is [3, biases]: the draw, the token, and the bits of the amount."""
+
+    def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
+        biases = [
+            (index, token, amount)
+            for index, draw in enumerate(draws)
+            for token, amount in draw.sequence.logit_bias.items()
+        ]
+        if not biases:
+            return None
+        indices, tokens, amounts = zip(*biases, strict=True)
+        bits = np.array(amounts, np.float32).view(np.int32)
+        return staging.put(np.concatenate([indices, tokens, bits])).view(3, -1)
+
+    def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
+        logits[argument[0], argument[1]] += argument[2].view(torch.float32)
+
+
+class MinNewTokens(ScalarProcessor):
+    parameter = Parameter(
+        name="min_new_tokens",
+        description="Rules out the end-of-sequence tokens until this many have been generated.",
+        maximum=math.inf,
+        integer=True,
+    )
+
+    def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
+        too_short = history.lengths - history.prompt_lengths < argument
+        for token in self.setup.eos_ids:
+            # Finite, so that a grammar which allows nothing else can still end.
+            logits[:, token : token + 1].masked_fill_(too_short[:, None], -1e9)
+
+
+class GrammarMask(Processor):
+    """Its argument is [masked draws, 1 + words]: the draw, then a bit for each token."""
+
+    def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
+        masks = {index: draw.mask for index, draw in enumerate(draws) if draw.mask is not None}
+        if not masks:
+            return None
+        words = np.zeros((len(masks), 2 + max(map(len, masks.values())) // 4), np.int32)
+        for line, (index, mask) in zip(words, masks.items(), strict=True):
+            line[0] = index
+            line[1:].view(np.uint8)[: len(mask)] = np.frombuffer(mask, np.uint8)
+        return staging.put(words.ravel()).view(words.shape)
+
+    def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
+        shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+        allowed = ((argument[:, 1:, None] >> shifts) & 1).flatten(1)
+        allowed = torch.nn.functional.pad(allowed, (0, logits.shape[1] - allowed.shape[1]))
+        logits[argument[:, 0]] = logits[argument[:, 0]].masked_fill_(allowed == 0, -math.inf)

@@ -1,0 +1,29 @@
+"""TGI's watermark, after "A Watermark for Large Language Models" (Kirchenbauer et al., 2023)."""
+
+import torch
+from torch import Tensor
+
+from shoal_proto.shard_pb2 import Parameter
+from shoal_shard.sampling.processors.base import History, ScalarProcessor
+
+_HASH_KEY = 15485863
+
+
+class Watermark(ScalarProcessor):
+    parameter = Parameter(
+        name="watermark",
+        description="Favours a part of the vocabulary that the previous token determines.",
+        maximum=1,
+        integer=True,
+    )
+
+    def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
+        # Detectors expect torch's own permutation, which is seeded on the host, a row at a time.
+        # On a GPU this is the one processor that waits for the device.
+        vocab_size, device = logits.shape[1], logits.device
+        favoured = int(self.setup.watermark_gamma * vocab_size)
+        previous = history.tokens[:, -1].tolist()
+        for index in argument.nonzero().flatten().tolist():
+            generator = torch.Generator(device).manual_seed(_HASH_KEY * previous[index])
+            order = torch.randperm(vocab_size, generator=generator, device=device)
+            logits[index, order[:favoured]] += self.setup.watermark_delta

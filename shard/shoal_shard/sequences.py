@@ -1,0 +1,87 @@
+"""The sequences that a shard holds, each in a row that is its own until FilterBatch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal_proto import shard_pb2
+from shoal_shard.staging import Staging
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sequence:
+    prompt_length: int
+    seed: int | None = None
+    parameters: Mapping[str, float]
+    logit_bias: Mapping[int, float]
+    adapter: str = ""
+    processed_logprobs: bool = False
+    top_n: int = 0
+    score_from: int | None = None
+
+    @classmethod
+    def from_message(cls, new: shard_pb2.NewSequence) -> "Sequence":
+        return cls(
+            prompt_length=new.prompt_length,
+            seed=new.seed if new.HasField("seed") else None,
+            parameters=dict(new.parameters),
+            logit_bias=dict(new.logit_bias),
+            adapter=new.adapter,
+            processed_logprobs=new.processed_logprobs,
+            top_n=new.top_n,
+            score_from=new.score_from if new.HasField("score_from") else None,
+        )
+
+
+class SequenceTable:
+    """Tokens and block tables live on the device. Changes to them are staged, then applied."""
+
+    def __init__(self, rows: int, length: int, block_size: int, device: torch.device) -> None:
+        self.block_size = block_size
+        self._sequences: dict[int, Sequence] = {}
+        self.host_block_tables = np.zeros((rows, -(-length // block_size)), np.int32)
+        self._block_counts = [0] * rows
+        self.block_tables = torch.tensor(self.host_block_tables, device=device)
+        # One more column, for what the last position samples.
+        self.tokens = torch.zeros(rows, length + 1, dtype=torch.int32, device=device)
+        self._writes: list[tuple[Tensor, Tensor | slice, Tensor]] = []
+
+    def __getitem__(self, row: int) -> Sequence:
+        return self._sequences[row]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._sequences)
+
+    def add(self, new: shard_pb2.NewSequence, staging: Staging) -> None:
+        if new.row in self._sequences:
+            raise ValueError(f"row {new.row} is already in use")
+        self._sequences[new.row] = Sequence.from_message(new)
+        self._block_counts[new.row] = 0
+        self.write_tokens(new.row, 0, new.token_ids, staging)
+
+    def remove(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            del self._sequences[row]
+
+    def write_tokens(self, row: int, start: int, ids: Iterable[int], staging: Staging) -> None:
+        values = staging.put(list(ids))
+        self._writes.append((self.tokens[row], slice(start, start + len(values)), values))
+
+    def append_blocks(self, rows: Iterable[int], blocks: Iterable[int], staging: Staging) -> None:
+        cells = []
+        for row, block in zip(rows, blocks, strict=True):
+            self.host_block_tables[row, self._block_counts[row]] = block
+            cells.append(row * self.host_block_tables.shape[1] + self._block_counts[row])
+            self._block_counts[row] += 1
+        if cells:
+            values = staging.put(self.host_block_tables.take(cells))
+            self._writes.append((self.block_tables.view(-1), staging.put(cells), values))
+
+    def apply_writes(self) -> None:
+        """After the upload."""
+        for target, index, values in self._writes:
+            target[index] = values
+        self._writes.clear()

@@ -1,0 +1,84 @@
+"""A shard's life: load, listen, and serve until told to stop or until a step fails."""
+
+import gc
+import logging
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from shoal_proto import shard_pb2_grpc
+from shoal_shard.config import ShardConfig, StartupError
+from shoal_shard.group import CollectiveError, Group
+from shoal_shard.models import load_model
+from shoal_shard.servicer import ShardServicer
+from shoal_shard.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.so_reuseport", 0),  # a second shard on this port is a mistake, not a replica
+    # The router pings to find frozen shards, at a rate of its choosing.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+# A call that came early holds a thread until its turn, so there must be more than are in flight.
+_RPC_THREADS = 64
+# How long a failed shard stays up, so that the router hears its error and not a closed socket.
+_LAST_WORDS_SECONDS = 1.0
+
+
+def serve(config: ShardConfig) -> None:
+    """Returns after SIGTERM or SIGINT. Exits with status 1 after a failed step."""
+    if not config.listen.startswith("unix:") and not config.shard_secret:
+        raise StartupError(f"a shard that listens on TCP ({config.listen}) needs --shard-secret")
+    credentials = _credentials(config)
+    worker, started = Worker(), time.perf_counter()
+    try:  # on the compute thread, because CUDA's current device belongs to a thread
+        loaded = worker.run(lambda: load_model(config, Group.join(config)))
+    except CollectiveError as error:
+        raise StartupError(f"lost another rank while loading: {error}") from error
+    logger.info("Loaded %s in %.1f s", loaded.description, time.perf_counter() - started)
+    gc.freeze()  # a full collection over torch's and transformers' objects would stall a step
+
+    server = grpc.server(ThreadPoolExecutor(_RPC_THREADS), options=_OPTIONS)
+    shard_pb2_grpc.add_ShardServicer_to_server(ShardServicer(config, loaded, worker), server)
+    try:
+        if credentials:
+            server.add_secure_port(config.listen, credentials)
+        else:
+            server.add_insecure_port(config.listen)
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {config.listen}: is it in use?") from error
+
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    server.start()
+    with worker.watch(stop.set):
+        stop.wait()
+    if failure := worker.failure:
+        if not isinstance(failure, StartupError):  # the router reports those
+            expected = isinstance(failure, CollectiveError)
+            logger.error("Step failed: %s", failure, exc_info=None if expected else failure)
+        time.sleep(_LAST_WORDS_SECONDS)
+    server.stop(grace=None).wait(1)
+    if failure:
+        raise SystemExit(1)
+
+
+def _credentials(config: ShardConfig) -> grpc.ServerCredentials | None:
+    certificate, key = config.shard_tls_cert, config.shard_tls_key
+    if not certificate and not key:
+        return None
+    if not certificate or not key:
+        raise StartupError("--shard-tls-cert and --shard-tls-key go together")
+    try:
+        return grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
+    except OSError as error:
+        raise StartupError(f"cannot read {error.filename}: {error.strerror}") from error

@@ -1,0 +1,155 @@
+"""The shard protocol's calls. gRPC threads only hand work over, so Health always answers."""
+
+import hmac
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import grpc
+import torch
+
+from shoal_proto import SHARD_PROTOCOL_VERSION, shard_pb2, shard_pb2_grpc
+from shoal_shard.config import ShardConfig, StartupError
+from shoal_shard.group import CollectiveError
+from shoal_shard.models import LoadedModel
+from shoal_shard.runner import Runner
+from shoal_shard.sampling.processors import PARAMETERS
+from shoal_shard.warmup import warm_up
+from shoal_shard.worker import OutOfOrder, Worker
+
+logger = logging.getLogger(__name__)
+
+_Context = grpc.ServicerContext
+
+
+class ShardServicer(shard_pb2_grpc.ShardServicer):
+    def __init__(self, config: ShardConfig, loaded: LoadedModel, worker: Worker) -> None:
+        self._config = config
+        self._model = loaded.model
+        self._info = _describe(config, loaded)
+        self._worker = worker
+        self._runner: Runner | None = None
+        self._warmed: tuple[shard_pb2.WarmupRequest, shard_pb2.WarmupResponse] | None = None
+
+    def Info(self, request: shard_pb2.InfoRequest, context: _Context) -> shard_pb2.InfoResponse:
+        with self._answering(context):
+            return self._info
+
+    def Warmup(
+        self, request: shard_pb2.WarmupRequest, context: _Context
+    ) -> shard_pb2.WarmupResponse:
+        def work() -> shard_pb2.WarmupResponse:
+            if self._warmed is None or self._warmed[0] != request:
+                started = time.perf_counter()
+                self._runner, response = warm_up(self._model, self._config, request)
+                self._warmed = request, response
+                logger.info("Warmed up in %.1f s", time.perf_counter() - started)
+            return self._warmed[1]
+
+        with self._answering(context):
+            return self._worker.run(work)
+
+    def Prefill(
+        self, request: shard_pb2.PrefillRequest, context: _Context
+    ) -> shard_pb2.StepResponse:
+        with self._answering(context):
+            return self._step(request.order, request.step, request.sequences)
+
+    def Decode(self, request: shard_pb2.DecodeRequest, context: _Context) -> shard_pb2.StepResponse:
+        with self._answering(context):
+            return self._step(request.order, request.step, ())
+
+    def FilterBatch(
+        self, request: shard_pb2.FilterBatchRequest, context: _Context
+    ) -> shard_pb2.FilterBatchResponse:
+        with self._answering(context):
+            runner = self._warm_runner()
+            self._worker.run(lambda: runner.remove(request.removed_rows), request.order)
+            return shard_pb2.FilterBatchResponse()
+
+    def ClearCache(
+        self, request: shard_pb2.ClearCacheRequest, context: _Context
+    ) -> shard_pb2.ClearCacheResponse:
+        def work() -> None:
+            runner.clear()
+            self._worker.begin_epoch(request.epoch)
+
+        with self._answering(context):
+            runner = self._warm_runner()
+            self._worker.run(work)
+            return shard_pb2.ClearCacheResponse()
+
+    def Health(
+        self, request: shard_pb2.HealthRequest, context: _Context
+    ) -> shard_pb2.HealthResponse:
+        with self._answering(context):
+            over = threading.Event()
+            if request.wait_seconds and context.add_callback(over.set):
+                with self._worker.watch(over.set):
+                    over.wait(request.wait_seconds)
+            if self._worker.failure:
+                raise self._worker.failure
+            return shard_pb2.HealthResponse(
+                busy_seconds=self._worker.busy_seconds,
+                in_collective=self._model.backend.in_collective,
+            )
+
+    def _step(
+        self, order: shard_pb2.Order, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence]
+    ) -> shard_pb2.StepResponse:
+        runner = self._warm_runner()
+        finish = self._worker.run(lambda: runner.step(step, new), order)
+        try:
+            response = finish()  # here, so that the compute thread can start the next step
+        except Exception as error:
+            self._worker.fail(error)
+            raise
+        return response if self._config.rank == 0 else shard_pb2.StepResponse()
+
+    def _warm_runner(self) -> Runner:
+        if self._runner is None:
+            raise OutOfOrder("Warmup must come first")
+        return self._runner
+
+    @contextmanager
+    def _answering(self, context: _Context) -> Iterator[None]:
+        """Checks the caller, and turns an error into the status that the protocol gives it."""
+        if secret := self._config.shard_secret:
+            given = str(dict(context.invocation_metadata()).get("authorization", ""))
+            if not hmac.compare_digest(given.encode(), f"Bearer {secret}".encode()):
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, "the shard secret is wrong")
+        try:
+            yield
+        except OutOfOrder as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except StartupError as error:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except CollectiveError as error:
+            context.abort(grpc.StatusCode.ABORTED, str(error)[:1000])
+        except Exception as error:
+            context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"[:1000])
+
+
+def _describe(config: ShardConfig, loaded: LoadedModel) -> shard_pb2.InfoResponse:
+    model, device = loaded.model, loaded.model.backend.device
+    return shard_pb2.InfoResponse(
+        protocol_version=SHARD_PROTOCOL_VERSION,
+        instance=secrets.token_hex(8),
+        rank=config.rank,
+        world_size=config.world_size,
+        model_id=config.model_id,
+        revision=loaded.revision,
+        architecture=loaded.architecture,
+        dtype=str(loaded.dtype).removeprefix("torch."),
+        quantize=config.quantize or "",
+        vocab_size=model.vocab_size,
+        max_positions=model.max_positions,
+        adapters=list(config.lora_adapters),
+        device=device.type,
+        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        paged=model.paged,
+        parameters=PARAMETERS,
+    )

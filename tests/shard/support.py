@@ -1,0 +1,117 @@
+"""Drives a shard's runner directly, as a router would."""
+
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from shoal_proto import shard_pb2
+from shoal_shard.backends import create_backend
+from shoal_shard.config import ShardConfig
+from shoal_shard.group import Group
+from shoal_shard.models import load_model
+from shoal_shard.runner import Runner
+from shoal_shard.sampling.sampler import Sampler
+
+DEFAULTS = ShardConfig(
+    model_id="test",
+    model_path=Path(),
+    model_sha=None,
+    trust_remote_code=False,
+    dtype=None,
+    quantize=None,
+    rope_scaling=None,
+    rope_factor=None,
+    lora_adapters={},
+    watermark_gamma=0.5,
+    watermark_delta=2.0,
+    device="cpu",
+    device_index=0,
+    backend="auto",
+    threads=None,
+    cuda_memory_fraction=1.0,
+    cuda_graphs=(),
+    rank=0,
+    world_size=1,
+    rendezvous="env://",
+    startup_timeout=120.0,
+    listen="unix:unused",
+    shard_secret=None,
+    shard_tls_cert=None,
+    shard_tls_key=None,
+)
+
+
+def shard_config(**changes):
+    return replace(DEFAULTS, **changes)
+
+
+def make_backend(name, dtype=torch.float32, **changes):
+    return create_backend(shard_config(backend=name, **changes), Group(), dtype)
+
+
+class Driver:
+    """Hands out blocks and keeps each row's place, so that a test only says what to compute."""
+
+    def __init__(self, path, *, group=None, rows=8, length=256, step_tokens=256, **changes):
+        config = shard_config(model_path=Path(path), **changes)
+        self.model = load_model(config, group or Group()).model
+        limits = shard_pb2.WarmupRequest(
+            max_rows=rows,
+            max_step_tokens=step_tokens,
+            max_sequence_tokens=length,
+            max_draft_tokens=8,
+            max_logit_bias=8,
+        )
+        self.block_size = self.model.backend.block_size
+        self.runner = Runner(self.model, Sampler(self.model.backend, config, [0]), limits)
+        self.model.allocate_cache(rows * -(-length // self.block_size))
+        self.runner.compile()
+        self.clear()
+
+    def clear(self):
+        self.runner.clear()
+        self.known, self.computed, self.held = {}, {}, {}
+        self.blocks, self.new = count(), []
+
+    def add(self, row, ids, **fields):
+        self.new.append(
+            shard_pb2.NewSequence(row=row, token_ids=ids, prompt_length=len(ids), **fields)
+        )
+        self.known[row], self.computed[row], self.held[row] = len(ids), 0, 0
+
+    def step(self, chunk=None, drafts=None, masks=()):
+        """Advances every row by up to `chunk` tokens. Entries are in the order of `add`."""
+        step = shard_pb2.Step(masks=masks)
+        for entry, (row, known) in enumerate(self.known.items()):
+            start, guesses = self.computed[row], (drafts or {}).get(row, [])
+            end = min(known, start + (chunk or known))
+            step.rows.append(row)
+            step.starts.append(start)
+            step.counts.append(end - start)
+            step.samples.append(end == known)
+            if guesses:
+                step.drafts.add(entry=entry, token_ids=guesses)
+            while self.held[row] * self.block_size < end + len(guesses):
+                step.block_rows.append(row)
+                step.block_ids.append(next(self.blocks))
+                self.held[row] += 1
+            self.computed[row] = end
+        response = self.runner.step(step, self.new)()
+        self.new = []
+        for row, produced in zip(step.rows, response.token_counts, strict=True):
+            self.known[row] += produced
+            self.computed[row] += max(0, produced - 1)
+        return response
+
+    def generate(self, tokens, chunk=None):
+        """The first `tokens` (id, logprob) pairs of each row."""
+        outputs = {row: [] for row in self.known}
+        while any(len(output) < tokens for output in outputs.values()):
+            response = self.step(chunk)
+            assert not response.errors
+            pairs = iter(zip(response.token_ids, response.logprobs, strict=True))
+            for output, produced in zip(outputs.values(), response.token_counts, strict=True):
+                output += [next(pairs) for _ in range(produced)]
+        return {row: output[:tokens] for row, output in outputs.items()}
