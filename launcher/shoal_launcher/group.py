@@ -104,7 +104,7 @@ class Group:
         )
 
     def _name(self, child: Child) -> str:
-        return "the router" if child is self.router else f"shard {self.shards.index(child)}"
+        return "the router" if child is self.router else f"shard rank {self.shards.index(child)}"
 
     def _show_stderr(self, child: Child) -> None:
         if child.stderr_tail:

@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shoal_launcher import logs
 from shoal_launcher.errors import LaunchError
@@ -30,7 +31,7 @@ class Repository:
         self._token = None if os.environ.get("HF_TOKEN") else os.environ.get("HF_API_TOKEN") or None
         logging.getLogger("huggingface_hub").handlers.clear()  # it would log past our format
         if logs.wants_json(settings):
-            huggingface_hub.utils.disable_progress_bars()  # type: ignore[attr-defined]
+            disable_progress_bars()
 
     def fetch(self, check: Callable[[dict[str, Any]], None]) -> Snapshot:
         """The latest files at the revision, or the cached ones if the Hub does not answer."""

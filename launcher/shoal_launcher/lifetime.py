@@ -75,6 +75,8 @@ def process(
     except expected as error:
         if not parent.tell("gave_up", reason=str(error)):
             logger.critical("%s", error)
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else 1
     except KeyboardInterrupt:
         status = 130
     except Exception as error:

@@ -110,7 +110,7 @@ class Supervisor:
         shard = self._group.shards[rank]
         if shard.wait(0.2) and (shard.status != 1 or shard.stderr_tail):
             return f"{self._group.post_mortem(shard)}; the router saw: {reason}"
-        return f"shard {rank} failed: {reason}"
+        return f"shard rank {rank} failed: {reason}"
 
     def _restart(self, failure: str, attempt: int) -> None:
         self._group.kill_shards()

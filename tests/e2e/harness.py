@@ -55,11 +55,11 @@ def is_running(pid):
 class Command:
     """One `shoal` command. Once ready, `url`, `grpc_address` and an `http` client are set."""
 
-    def __init__(self, arguments, env, log):
+    def __init__(self, command, env, log):
         self._events = SimpleQueue()
         self._log = log
         self.child = Child(
-            [*shoal_command(), *map(str, arguments)],
+            list(map(str, command)),
             clean_environment(env),
             self._events,
             stdout=log,
@@ -146,17 +146,24 @@ class Command:
     def stop(self):
         if self.http:
             self.http.close()
+        descendants = []
+        if self.child.status is None:
+            with contextlib.suppress(psutil.Error):
+                descendants = psutil.Process(self.pid).children(recursive=True)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL):
             self.child.send_signal(number)
             if self.child.wait(10):
                 break
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 @contextlib.contextmanager
-def start(*arguments, env=None):
-    """Starts `shoal ARGUMENTS` and does not wait. If the block raises, its logs are printed."""
+def start(*arguments, env=None, under=()):
+    """Starts `UNDER shoal ARGUMENTS` and does not wait. If the block raises, logs are printed."""
     with tempfile.NamedTemporaryFile("a", prefix="shoal-test-", suffix=".log") as log:
-        command = Command(arguments, env, log)
+        command = Command([*under, *shoal_command(), *arguments], env, log)
         try:
             yield command
         except BaseException:

@@ -1,0 +1,58 @@
+"""Makes a real shard misbehave as the file $SHOAL_TEST_FAULTS/<rank> says. See `Faults`."""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def orders():
+    rank = sys.orig_argv[sys.orig_argv.index("--rank") + 1] if "--rank" in sys.orig_argv else None
+    path = Path(os.environ["SHOAL_TEST_FAULTS"], rank or os.environ.get("RANK", "none"))
+    return path.read_text().split() if path.exists() else []
+
+
+def faulty(step):
+    def wrapper(*arguments, **keywords):
+        warming_up = sys._getframe(1).f_globals["__name__"] == "shoal_shard.warmup"
+        match [] if warming_up else orders():
+            case ["raise"]:
+                raise MemoryError("no room for the injected tensor")
+            case ["die"]:
+                os._exit(9)
+            case ["sleep", seconds]:
+                time.sleep(float(seconds))
+            case ["hang"]:
+                Path(os.environ["SHOAL_TEST_FAULTS"], "hanging").touch()
+                while orders() == ["hang"]:
+                    time.sleep(0.01)
+        return step(*arguments, **keywords)
+
+    return wrapper
+
+
+class PatchOnImport(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name != "shoal_shard.runner":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            module.Runner.step = faulty(module.Runner.step)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+match orders():
+    case ["die-at-start"]:
+        print("libexample.so: cannot open shared object file", file=sys.stderr, flush=True)
+        os._exit(127)
+    case ["hang-at-start"]:
+        print("waiting for a disk that is not there", file=sys.stderr, flush=True)
+        time.sleep(300)
+sys.meta_path.insert(0, PatchOnImport())
