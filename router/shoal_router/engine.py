@@ -1,39 +1,87 @@
 """All that the APIs use: prepare a request, admit it, read its events."""
 
+import asyncio
+import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Self
 
+from shoal_router.admission import Places
+from shoal_router.batcher import Batcher
 from shoal_router.config import RouterConfig
-from shoal_router.errors import RouterError
+from shoal_router.errors import InvalidRequest, RequestError, RouterError, Unavailable
 from shoal_router.generation import Generation
-from shoal_router.info import EngineInfo
+from shoal_router.job import Job
+from shoal_router.limits import cost_model, kv_cache
 from shoal_router.metrics import Metrics
 from shoal_router.request import Request
-from shoal_router.text.tokenizer import Tokenizer
-from shoal_router.validation import Prepared
+from shoal_router.scheduling.scheduler import Scheduler
+from shoal_router.startup import Started, start_up
+from shoal_router.supervisor import Supervisor
+from shoal_router.validation import Prepared, Validator
+from shoal_router.workers import start_workers
+
+logger = logging.getLogger(__name__)
+
+_STOPPING = "the server is stopping"
 
 
 class Engine:
     """Belongs to the event loop that started it.
 
-    prepared = await engine.prepare(request)
-    [generation] = engine.admit(prepared)
-    with generation:
-        async for event in generation: ...
+        prepared = await engine.prepare(request)
+        [generation] = engine.admit(prepared)
+        with generation:
+            async for event in generation: ...
 
     It keeps every tgi_request_* and tgi_batch_* metric itself, counting once for each `prepare`.
     """
-
-    info: EngineInfo
-    tokenizer: Tokenizer
-    metrics: Metrics
 
     @classmethod
     async def start(
         cls, config: RouterConfig, on_shard_failure: Callable[[int, str], None]
     ) -> Self:
         """Waits for the shards and warms them up. Raises RouterError. May be cancelled."""
-        raise NotImplementedError
+        workers = start_workers(config.validation_workers)
+        try:
+            started = await start_up(config, workers)
+        except BaseException:
+            workers.shutdown(wait=False)
+            raise
+        return cls(config, started, workers, on_shard_failure)
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        started: Started,
+        workers: ThreadPoolExecutor,
+        on_shard_failure: Callable[[int, str], None],
+    ) -> None:
+        self.info = info = started.info
+        self.tokenizer = started.text.tokenizer
+        self._text = started.text
+        self._workers = workers
+        parameters = started.group.infos[0].parameters
+        self._validator = Validator(config, info, parameters, started.text, workers)
+        self._places = Places(config.max_concurrent_requests)
+        self._idle = asyncio.Event()
+        self._refusal: str | None = None  # why nothing more is admitted
+
+        warm = started.warm
+        scheduler = Scheduler(started.step_limits, kv_cache(warm, info), cost_model(warm))
+        self.metrics = Metrics(info, scheduler, self._places)
+        self._batcher = Batcher(
+            scheduler,
+            self.metrics,
+            steps_in_flight=info.steps_in_flight,
+            step_timeout=config.step_timeout,
+            on_end=lambda job: self._release(1, job.sequence.background),
+        )
+        self._supervisor = Supervisor(
+            config, started, scheduler, self._batcher, self.metrics, on_shard_failure
+        )
+        self._running = asyncio.create_task(self._run())
 
     async def prepare(self, request: Request) -> Prepared:
         """Validates, tokenises and compiles the grammar. Raises InvalidRequest.
@@ -41,14 +89,28 @@ class Engine:
         A prompt of token ids is used as it is, so `replace(request, prompt=prepared.token_ids)`
         makes further choices cheaply. A temperature of 0 is the API's to turn into greedy.
         """
-        raise NotImplementedError
+        self.metrics.count_request()
+        try:
+            prepared = await self._validator.prepare(request)
+        except InvalidRequest:
+            self.metrics.count_failure("validation")
+            raise
+        self.metrics.observe_prepared(len(prepared.token_ids), prepared.max_new_tokens)
+        return prepared
 
     def admit(self, *prepared: Prepared) -> list[Generation]:
         """Starts all or none, now. Raises Overloaded or Unavailable.
 
-        Raises InvalidRequest if there are more than could ever be admitted together.
+        Raises InvalidRequest if there are more than could ever be admitted together. While the
+        shards restart, requests are admitted and wait.
         """
-        raise NotImplementedError
+        try:
+            self._check_open()
+            self._places.take(len(prepared))
+        except RequestError as error:
+            self.metrics.count_failure(error.error_type, len(prepared))
+            raise
+        return [self._start(each, background=False) for each in prepared]
 
     async def admit_background(self, *prepared: Prepared) -> list[Generation]:
         """As `admit`, but waits for room, first come first served, and leaves some for `admit`.
@@ -56,24 +118,77 @@ class Engine:
         Never raises Overloaded. Cancelling the wait gives up the place. A place is freed when its
         generation ends, whether or not its events have been read.
         """
-        raise NotImplementedError
+        try:
+            self._check_open()
+            await self._places.take_background(len(prepared))
+            if self._refusal:
+                self._release(len(prepared), background=True)
+            self._check_open()
+        except RequestError as error:
+            self.metrics.count_failure(error.error_type, len(prepared))
+            raise
+        except asyncio.CancelledError:
+            self.metrics.count_failure("dropped", len(prepared))
+            self._release(0, background=True)
+            raise
+        return [self._start(each, background=True) for each in prepared]
 
     @property
     def healthy(self) -> bool:
         """False while the shards are down or restarting, and once draining."""
-        raise NotImplementedError
+        return self._supervisor.serving and self._refusal is None
 
     async def wait_failed(self) -> RouterError:
         """Returns the error to exit with, once the shards have failed for good.
 
         By then every open generation holds its Unavailable.
         """
-        raise NotImplementedError
+        return await asyncio.shield(self._running)
 
     async def drain(self, timeout: float) -> None:
         """Refuses new work, and lets open generations end; those that do not get Unavailable."""
-        raise NotImplementedError
+        self._refusal = self._refusal or _STOPPING
+        # Nobody restarts the shards of a server that is stopping.
+        self._supervisor.restarts_left = 0
+        if not self._supervisor.serving:
+            self._stop(f"{_STOPPING} while its shards are down")
+        self._idle.clear()
+        if self._places.taken:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), timeout)
+        self._stop(f"{_STOPPING}, and this request did not finish within {timeout:g} s")
 
     async def close(self) -> None:
         """Ends whatever is open and disconnects from the shards. Always call it last."""
-        raise NotImplementedError
+        self._stop(_STOPPING)
+        self._running.cancel()
+        await asyncio.wait([self._running])
+        await self._supervisor.close()
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self) -> RouterError:
+        try:
+            error = await self._supervisor.run()
+        except Exception as bug:  # no request may be left waiting for a loop that has gone
+            logger.exception("The step loop failed")
+            error = RouterError(f"the router failed: {bug!r}")
+        self._stop(str(error))
+        return error
+
+    def _start(self, prepared: Prepared, background: bool) -> Generation:
+        job = Job(prepared, self._text, background, self._batcher.cancel)
+        self._batcher.add(job)
+        return job.generation
+
+    def _release(self, count: int, background: bool) -> None:
+        self._places.release(count, background=background)
+        if not self._places.taken:
+            self._idle.set()
+
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise Unavailable(self._refusal)
+
+    def _stop(self, reason: str) -> None:
+        self._refusal = self._refusal or reason
+        self._batcher.fail(Unavailable(reason))

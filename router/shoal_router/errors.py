@@ -25,3 +25,11 @@ class GenerationFailed(RequestError):
 
 class Unavailable(RequestError):
     """A shard has failed, or the server is stopping."""
+
+
+def shown(value: object) -> str:
+    """A client's value, short and escaped, for an error message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"a number of {value.bit_length()} bits"
+    text = repr(value[:81] if isinstance(value, str) else value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,9 +1,20 @@
-"""One admitted request, as the stream of events that an API reads."""
+"""One admitted request, as the stream of events that an API reads.
 
+A reader that stops reading never holds up a step, and costs bounded memory: it is dropped when it
+falls too far behind, or leaves the end of its stream unread for too long.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
 from typing import Self
 
+from shoal_router.errors import GenerationFailed, RequestError
 from shoal_router.request import Event
 from shoal_router.validation import Prepared
+
+MAX_UNREAD_EVENTS = 4096
+MAX_UNREAD_SECONDS = 60.0
 
 
 class Generation:
@@ -13,24 +24,86 @@ class Generation:
     cancels it. One task reads it at a time; cancelling that task's wait loses no event.
     """
 
-    prepared: Prepared
+    def __init__(self, prepared: Prepared, cancel: Callable[[], None]) -> None:
+        self.prepared = prepared
+        self._cancel = cancel
+        self._events: deque[Event] = deque()
+        self._ended = False
+        self._error: RequestError | None = None
+        self._streaming = False  # a reader that collects is owed every event at once
+        self._waiter: asyncio.Future[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        raise NotImplementedError
+        self._streaming = True
+        while not self._events:
+            if self._ended:
+                raise self._error or StopAsyncIteration
+            await self._wait()
+        return self._events.popleft()
 
     async def collect(self) -> list[Event]:
         """Every event, waking the caller only once. Closes the generation, even if cancelled."""
-        raise NotImplementedError
+        self._streaming = False
+        with self:
+            while not self._ended:
+                await self._wait()
+            if self._error:
+                raise self._error
+            return list(self._events)
 
     def close(self) -> None:
         """Safe to repeat."""
-        raise NotImplementedError
+        self._abandon("the request was cancelled")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    # The rest is the engine's side.
+
+    def put(self, event: Event) -> None:
+        """Adds an event without waking the reader."""
+        self._events.append(event)
+
+    def end(self, error: RequestError | None) -> None:
+        """The reader gets the error after the events that came before it."""
+        self._ended = True
+        self._error = error
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            if self._streaming or self._ended:
+                self._waiter.set_result(None)
+        elif self._streaming and len(self._events) > MAX_UNREAD_EVENTS:
+            self._abandon(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind")
+        elif self._streaming and self._ended and self._expiry is None:
+            self._expire_unless_read(len(self._events) + 1)
+
+    async def _wait(self) -> None:
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def _expire_unless_read(self, unread_before: int) -> None:
+        if len(self._events) == unread_before:
+            self._abandon(f"the client read nothing for {MAX_UNREAD_SECONDS:g} s")
+        elif self._events:
+            self._expiry = asyncio.get_running_loop().call_later(
+                MAX_UNREAD_SECONDS, self._expire_unless_read, len(self._events)
+            )
+
+    def _abandon(self, reason: str) -> None:
+        if self._expiry is not None:
+            self._expiry.cancel()
+        if self._ended and not self._events:
+            return
+        if not self._ended:
+            self._cancel()
+        self._events.clear()
+        self.end(self._error or GenerationFailed(reason))
+        self.wake()

@@ -1,8 +1,29 @@
 """Turns a request into one that is known to be runnable."""
 
+import asyncio
+import math
+import secrets
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from shoal_proto.shard_pb2 import Parameter
+from shoal_router.config import RouterConfig
+from shoal_router.errors import InvalidRequest, shown
+from shoal_router.info import EngineInfo
 from shoal_router.request import Request
+from shoal_router.text.grammar import Constraint
+from shoal_router.text.loading import ModelText
+from shoal_router.text.tokenizer import require_unicode
+
+MAX_STOP_CHARACTERS = 1024
+MAX_LOGIT_BIAS_ENTRIES = 300
+MAX_LOGIT_BIAS = 100
+# A seed that the server picks must survive JSON parsers that read every number as a double.
+_PICKED_SEED_BITS = 53
+# Protobuf doubles can hold more, but the shards compute in float32.
+_LARGEST_PARAMETER = 3.4e38
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,3 +32,164 @@ class Prepared:
     token_ids: list[int]  # the prompt, after `truncate`
     max_new_tokens: int
     seed: int | None  # None when greedy
+    parameters: Mapping[str, float]  # without those that are switched off
+    constraint: Constraint | None
+    validation_seconds: float
+
+
+class Validator:
+    def __init__(
+        self,
+        config: RouterConfig,
+        info: EngineInfo,
+        parameters: Iterable[Parameter],
+        text: ModelText,
+        workers: Executor,
+    ) -> None:
+        self._config = config
+        self._info = info
+        self._declared = {parameter.name: parameter for parameter in parameters}
+        self._text = text
+        self._workers = workers
+
+    async def prepare(self, request: Request) -> Prepared:
+        """The cheap checks come first, so that a bad request is refused quickly."""
+        started = time.monotonic()
+        self._check_options(request)
+        self._check_logit_bias(request.logit_bias)
+        parameters = self._parameters(request.parameters)
+        token_ids = await self._token_ids(request)
+        max_new_tokens = self._max_new_tokens(request, len(token_ids))
+        _require_range(
+            "min_new_tokens", int(parameters.get("min_new_tokens", 0)), 0, max_new_tokens
+        )
+        constraint = await self._constraint(request, parameters)
+        seed = secrets.randbits(_PICKED_SEED_BITS) if request.seed is None else request.seed
+        return Prepared(
+            request=request,
+            token_ids=token_ids,
+            max_new_tokens=max_new_tokens,
+            seed=seed if request.sample else None,
+            parameters=parameters,
+            constraint=constraint,
+            validation_seconds=time.monotonic() - started,
+        )
+
+    def _check_options(self, request: Request) -> None:
+        _require_range("truncate", request.truncate, 1, self._info.max_input_tokens)
+        _require_range("seed", request.seed, 0, 2**64 - 1)
+        _require_range("top_n_tokens", request.top_n, 0, self._config.max_top_n_tokens)
+        _require_count("stop", len(request.stop), self._config.max_stop_sequences)
+        for stop in request.stop:
+            if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
+                raise InvalidRequest(
+                    f"each `stop` string must have from 1 to {MAX_STOP_CHARACTERS} characters, "
+                    f"but {shown(stop)} has {len(stop)}"
+                )
+            require_unicode("a `stop` string", stop)
+        if request.adapter_id and request.adapter_id not in self._info.adapters:
+            loaded = ", ".join(self._info.adapters) or "none"
+            raise InvalidRequest(
+                f"`adapter_id` {shown(request.adapter_id)} is unknown; "
+                f"loaded with --lora-adapters: {loaded}"
+            )
+
+    def _check_logit_bias(self, logit_bias: Mapping[int, float]) -> None:
+        _require_count("logit_bias", len(logit_bias), MAX_LOGIT_BIAS_ENTRIES)
+        self._check_token_ids("`logit_bias`", list(logit_bias))
+        for token_id, bias in logit_bias.items():
+            _require_range(f"logit_bias[{token_id}]", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
+
+    def _check_token_ids(self, where: str, ids: list[int]) -> None:
+        size = self._info.vocab_size
+        for token_id in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token_id < size:
+                raise InvalidRequest(
+                    f"token ids must be from 0 to {size - 1}, but {where} has {shown(token_id)}"
+                )
+
+    def _parameters(self, given: Mapping[str, float]) -> dict[str, float]:
+        parameters = {}
+        for name, value in given.items():
+            declared = self._declared.get(name)
+            if declared is None:
+                raise InvalidRequest(
+                    f"there is no parameter {shown(name)}; there are {', '.join(self._declared)}"
+                )
+            if value != declared.neutral:
+                _check_parameter(declared, value)
+                parameters[name] = float(value)
+        return parameters
+
+    async def _token_ids(self, request: Request) -> list[int]:
+        tokenizer, prompt = self._text.tokenizer, request.prompt
+        if prompt and isinstance(prompt, str):
+            ids = await tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
+        else:
+            ids = [] if isinstance(prompt, str) else list(prompt)
+        if not ids:
+            raise InvalidRequest("the prompt is empty, and must have at least 1 token")
+        if request.truncate is not None:
+            ids = tokenizer.truncate(ids, request.truncate)
+        if len(ids) > self._info.max_input_tokens:
+            raise InvalidRequest(
+                f"the prompt has {len(ids)} tokens, and the limit is "
+                f"{self._info.max_input_tokens}: shorten it, or set `truncate`"
+            )
+        self._check_token_ids("the prompt", ids)
+        return ids
+
+    def _max_new_tokens(self, request: Request, prompt_tokens: int) -> int:
+        wanted, total = request.max_new_tokens, self._info.max_total_tokens
+        room = total - prompt_tokens
+        if wanted is None:
+            return room
+        if wanted > room:
+            raise InvalidRequest(
+                f"the prompt's {prompt_tokens} tokens and `max_new_tokens` of {shown(wanted)} "
+                f"exceed the limit of {total} in all: ask for at most {room}"
+            )
+        _require_range("max_new_tokens", wanted, 0, room)
+        return wanted
+
+    async def _constraint(
+        self, request: Request, parameters: Mapping[str, float]
+    ) -> Constraint | None:
+        if request.grammar is None:
+            return None
+        grammars = self._text.grammars
+        if isinstance(grammars, str):
+            raise InvalidRequest(f"grammars are not supported: {grammars}")
+        if request.ignore_eos or "min_new_tokens" in parameters:
+            name = "ignore_eos" if request.ignore_eos else "min_new_tokens"
+            raise InvalidRequest(f"`{name}` cannot be set with a grammar, which decides the end")
+        require_unicode("the grammar", request.grammar.source)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._workers, grammars.compile, request.grammar, self._info.vocab_size
+        )
+
+
+def _require_range(name: str, value: float | None, low: int, high: int) -> None:
+    if value is not None and not low <= value <= high:
+        raise InvalidRequest(f"`{name}` must be from {low} to {high}, but is {shown(value)}")
+
+
+def _require_count(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequest(f"`{name}` may have at most {limit} entries, but has {count}")
+
+
+def _check_parameter(declared: Parameter, value: float) -> None:
+    low, high = (
+        max(declared.minimum, -_LARGEST_PARAMETER),
+        min(declared.maximum, _LARGEST_PARAMETER),
+    )
+    above = value > low if declared.exclusive_minimum else value >= low
+    if above and value <= high and not (declared.integer and value != math.floor(value)):
+        return
+    kind = "a whole number" if declared.integer else "a number"
+    relation = "above" if declared.exclusive_minimum else "at least"
+    raise InvalidRequest(
+        f"`{declared.name}` must be {kind} {relation} {low:.12g} and at most {high:.12g}, "
+        f"but is {shown(value)}"
+    )

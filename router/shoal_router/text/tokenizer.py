@@ -1,9 +1,20 @@
-"""The model's tokenizer."""
+"""The model's tokenizer, kept from blocking the event loop."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from shoal_router.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+T = TypeVar("T")
+
+# Text up to this long takes about as long to tokenise as to hand to a thread.
+_INLINE_CHARACTERS = 2000
 
 
 class TokenSpan(NamedTuple):
@@ -13,14 +24,75 @@ class TokenSpan(NamedTuple):
     stop: int
 
 
+def require_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"{name} must be valid Unicode, but character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}"
+        ) from None
+
+
 class Tokenizer:
-    # For chat templates. `--chat-template` and `--tokenizer-config-path` are already applied.
-    pretrained: "PreTrainedTokenizerFast"
+    def __init__(self, pretrained: "PreTrainedTokenizerFast", workers: Executor) -> None:
+        # For chat templates. `--chat-template` and `--tokenizer-config-path` are already applied.
+        self.pretrained = pretrained
+        self._workers = workers
+        self.backend = pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.special_texts: dict[int, str] = {
+            token_id: token.content
+            for token_id, token in self.backend.get_added_tokens_decoder().items()
+            if token.special
+        }
+        letter = self.backend.encode("a")
+        self._added_bos: list[int] = letter.ids[:1] if letter.special_tokens_mask[:1] == [1] else []
+        # An ordinary token to decode others after, where their real predecessor will not do.
+        self.anchor: list[int] = self.backend.encode("a", add_special_tokens=False).ids[-1:]
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Off the event loop when the text is long. Raises InvalidRequest."""
-        raise NotImplementedError
+        return await self._run(self._encode, text, add_special_tokens)
 
     async def spans(self, text: str, *, add_special_tokens: bool = True) -> list[TokenSpan]:
         """As `encode`, with the place of each token in the text."""
-        raise NotImplementedError
+        return await self._run(self._spans, text, add_special_tokens)
+
+    def truncate(self, ids: list[int], length: int) -> list[int]:
+        """Keeps the end, and the BOS of a model that expects one."""
+        if len(ids) <= length:
+            return ids
+        bos = self._added_bos if ids[:1] == self._added_bos else []
+        return bos + ids[len(ids) - length + len(bos) :]
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self.backend.decode(ids, skip_special_tokens=True)
+        return text
+
+    async def _run(self, work: Callable[[str, bool], T], text: str, add_special_tokens: bool) -> T:
+        require_unicode("the prompt", text)
+        if len(text) <= _INLINE_CHARACTERS:
+            return work(text, add_special_tokens)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._workers, work, text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch methods release the GIL.
+        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids[1:] if add_special_tokens and self._doubles_bos(ids) else ids
+
+    def _spans(self, text: str, add_special_tokens: bool) -> list[TokenSpan]:
+        [encoding] = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids = encoding.ids
+        offset = [0, *accumulate(len(character.encode()) for character in text)]
+        spans = [
+            TokenSpan(token_id, text[start:stop], offset[start], offset[stop])
+            for token_id, (start, stop) in zip(ids, encoding.offsets, strict=True)
+        ]
+        return spans[1:] if add_special_tokens and self._doubles_bos(ids) else spans
+
+    def _doubles_bos(self, ids: list[int]) -> bool:
+        return bool(self._added_bos) and ids[:2] == self._added_bos * 2

@@ -1,0 +1,72 @@
+"""Counts the places that `--max-concurrent-requests` allows.
+
+Invariants:
+- No more places are ever taken than there are.
+- Background work is let in first come, first served, and only while a quarter of the places stay
+  free. So that it always advances, one caller's is let in whenever none is running and it fits.
+"""
+
+import asyncio
+from collections import OrderedDict
+
+from shoal_router.errors import InvalidRequest, Overloaded
+
+
+class Places:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._background_limit = limit - -(-limit // 4)
+        self.taken = 0
+        self._taken_by_background = 0
+        self._waiters: OrderedDict[asyncio.Future[None], int] = OrderedDict()
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiters)
+
+    def take(self, count: int) -> None:
+        self._check_possible(count)
+        if self.taken + count > self._limit:
+            raise Overloaded(
+                f"the server is full, with {self.taken} of {self._limit} requests open "
+                "(--max-concurrent-requests): try again later"
+            )
+        self.taken += count
+
+    async def take_background(self, count: int) -> None:
+        self._check_possible(count)
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiters[turn] = count
+        self._let_in()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            self._waiters.pop(turn, None)
+            was_let_in = turn.done() and not turn.cancelled()
+            self.release(count if was_let_in else 0, background=True)
+            raise
+
+    def release(self, count: int, *, background: bool) -> None:
+        self.taken -= count
+        if background:
+            self._taken_by_background -= count
+        self._let_in()
+
+    def _let_in(self) -> None:
+        while self._waiters:
+            turn, count = next(iter(self._waiters.items()))
+            if not turn.cancelled():
+                limit = self._background_limit if self._taken_by_background else self._limit
+                if self.taken + count > limit:
+                    return
+                self.taken += count
+                self._taken_by_background += count
+                turn.set_result(None)
+            del self._waiters[turn]
+
+    def _check_possible(self, count: int) -> None:
+        if count > self._limit:
+            raise InvalidRequest(
+                f"this needs {count} sequences at once, and --max-concurrent-requests is "
+                f"{self._limit}: ask for fewer"
+            )

@@ -1,0 +1,107 @@
+"""An admitted request, as the step loop sees it."""
+
+import time
+from collections.abc import Callable
+
+from shoal_proto import shard_pb2
+from shoal_router.generation import Generation
+from shoal_router.metrics import Metrics
+from shoal_router.request import Event, Finish, FinishReason, Token
+from shoal_router.scheduling.blocks import root_digest
+from shoal_router.scheduling.drafting import NgramDrafter
+from shoal_router.scheduling.sequence import Sequence
+from shoal_router.text.loading import ModelText
+from shoal_router.text.transcript import ScoredPrompt, Transcript
+from shoal_router.validation import Prepared
+
+
+class Job:
+    """Joins a sequence, which is token ids, to a generation, which is events."""
+
+    def __init__(
+        self, prepared: Prepared, text: ModelText, background: bool, cancel: Callable[["Job"], None]
+    ) -> None:
+        request, prompt = prepared.request, prepared.token_ids
+        self.prepared = prepared
+        self.generation = Generation(prepared, lambda: cancel(self))
+        self.constraint = prepared.constraint.copy() if prepared.constraint else None
+        self._transcript = Transcript(text.tokenizer, prepared, text.eos_token_ids)
+        self._scored = ScoredPrompt(text.tokenizer, prompt) if request.prompt_logprobs else None
+        self.sequence = Sequence(
+            tokens=list(prompt),
+            # With no new tokens wanted, one is sampled all the same, and thrown away.
+            max_length=len(prompt) + max(prepared.max_new_tokens, 1),
+            root=root_digest(request.adapter_id or "", request.cache_salt),
+            score_from=self._scored.next_position if self._scored else None,
+            constrained=self.constraint is not None,
+            background=background,
+            drafter=NgramDrafter(),
+        )
+        self.finish: Finish | None = None
+        self._admitted_at = time.monotonic()
+        self._started_at: float | None = None
+        self._has_output = False
+        self._reported_first_token = self._reported_finish = False
+
+    def describe(self) -> shard_pb2.NewSequence:
+        """All that the shards need to start it, or to take it up again."""
+        if self._started_at is None:
+            self._started_at = time.monotonic()
+        prepared, request = self.prepared, self.prepared.request
+        return shard_pb2.NewSequence(
+            row=self.sequence.row,
+            token_ids=self.sequence.tokens,
+            prompt_length=len(prepared.token_ids),
+            seed=prepared.seed,
+            parameters=prepared.parameters,
+            logit_bias=request.logit_bias,
+            adapter=request.adapter_id or "",
+            processed_logprobs=request.processed_logprobs,
+            top_n=request.top_n,
+            score_from=self.sequence.score_from,
+        )
+
+    def add_scores(self, scores: shard_pb2.PromptScores) -> None:
+        if self._scored:
+            self._scored.add(scores)
+            self.sequence.score_from = self._scored.next_position
+
+    def add_token(self, token_id: int, logprob: float, top: shard_pb2.TopTokens | None) -> None:
+        """Makes its event, and sets `finish` if it is the last. Raises GenerationFailed."""
+        prefill: list[Token] | tuple[()] = ()
+        if not self._has_output:
+            self._has_output = True
+            prefill = self._scored.tokens if self._scored else ()
+        if self.prepared.max_new_tokens:
+            token, text = self._transcript.add(token_id, logprob, top)
+            reason = self._transcript.finish_reason
+        else:
+            token, text, reason = None, "", FinishReason.LENGTH
+        if reason:
+            self.finish = self._summarise(reason)
+        elif self.constraint:
+            self.constraint.advance(token_id)
+        self.generation.put(Event(token=token, text=text, prefill=prefill, finish=self.finish))
+
+    def report(self, metrics: Metrics) -> None:
+        """Counts what has happened since the last report."""
+        if not self._reported_first_token:
+            self._reported_first_token = True
+            waited = time.monotonic() - self._admitted_at
+            metrics.observe_first_token(self.prepared.validation_seconds + waited)
+        if self.finish and not self._reported_finish:
+            self._reported_finish = True
+            metrics.observe_finish(self.finish, self.sequence.accepted_tokens)
+
+    def _summarise(self, reason: FinishReason) -> Finish:
+        started_at = self._started_at or self._admitted_at
+        return Finish(
+            reason=reason,
+            prompt_tokens=len(self.prepared.token_ids),
+            cached_tokens=self.sequence.cached_tokens or 0,
+            generated_tokens=self._transcript.generated_tokens,
+            seed=self.prepared.seed,
+            validation_seconds=self.prepared.validation_seconds,
+            queue_seconds=started_at - self._admitted_at,
+            inference_seconds=time.monotonic() - started_at,
+        )

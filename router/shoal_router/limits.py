@@ -1,0 +1,115 @@
+"""Derives the limits that no flag sets, and checks those that flags do."""
+
+from shoal_proto.shard_pb2 import InfoResponse, WarmupRequest, WarmupResponse
+from shoal_router.config import RouterConfig
+from shoal_router.errors import RouterError
+from shoal_router.info import EngineInfo
+from shoal_router.scheduling.budget import CostModel
+from shoal_router.scheduling.cache import KvCache
+from shoal_router.scheduling.scheduler import StepLimits
+from shoal_router.text.loading import ModelText
+from shoal_router.validation import MAX_LOGIT_BIAS_ENTRIES
+
+_LARGEST_STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
+_STREAM_SECONDS = {"cpu": 0.25, "cuda": 0.05}
+_STEPS_IN_FLIGHT = {"cpu": 1, "cuda": 2}
+
+
+def step_limits(config: RouterConfig, model: InfoResponse) -> StepLimits:
+    rows = min(
+        config.max_batch_size or config.max_concurrent_requests, config.max_concurrent_requests
+    )
+    drafts = config.speculate if model.paged else 0
+    running_tokens = rows * (1 + drafts)
+    if prefill_tokens := config.max_batch_prefill_tokens:
+        step_tokens, seconds = prefill_tokens + running_tokens, None
+    else:
+        step_tokens = prefill_tokens = max(
+            _LARGEST_STEP_TOKENS[model.device], running_tokens + rows
+        )
+        seconds = _STREAM_SECONDS[model.device]
+    return StepLimits(
+        max_rows=rows,
+        max_step_tokens=step_tokens,
+        max_prefill_tokens=prefill_tokens,
+        max_draft_tokens=drafts,
+        stream_seconds=seconds,
+    )
+
+
+def warmup_request(
+    config: RouterConfig, model: InfoResponse, limits: StepLimits, text: ModelText
+) -> WarmupRequest:
+    longest = _max_total_tokens(config, model, config.max_batch_total_tokens)
+    return WarmupRequest(
+        max_rows=limits.max_rows,
+        max_step_tokens=limits.max_step_tokens,
+        max_sequence_tokens=longest,
+        cache_tokens=config.max_batch_total_tokens,
+        max_draft_tokens=limits.max_draft_tokens,
+        max_logit_bias=MAX_LOGIT_BIAS_ENTRIES,
+        eos_token_ids=sorted(each for each in text.eos_token_ids if each < model.vocab_size),
+    )
+
+
+def cost_model(warm: WarmupResponse) -> CostModel:
+    """On a tiny model a timing may vanish in the noise, and the scheduler divides by it."""
+    return CostModel(
+        warm.step_seconds, max(warm.token_seconds, 1e-9), max(warm.position_seconds, 0)
+    )
+
+
+def kv_cache(warm: WarmupResponse, info: EngineInfo) -> KvCache:
+    return KvCache(warm.num_blocks, warm.block_size, info.prefix_caching)
+
+
+def engine_info(
+    config: RouterConfig,
+    model: InfoResponse,
+    limits: StepLimits,
+    text: ModelText,
+    warm: WarmupResponse,
+) -> EngineInfo:
+    capacity = warm.num_blocks * warm.block_size
+    capacity = min(capacity, config.max_batch_total_tokens or capacity)
+    total = _max_total_tokens(config, model, capacity)
+    return EngineInfo(
+        model_id=config.model_id,
+        model_sha=config.model_sha,
+        architecture=model.architecture,
+        dtype=model.dtype,
+        quantize=model.quantize or None,
+        device=model.device,
+        device_name=model.device_name,
+        backend=warm.backend,
+        num_shards=model.world_size,
+        adapters=tuple(model.adapters),
+        vocab_size=model.vocab_size,
+        max_concurrent_requests=config.max_concurrent_requests,
+        max_input_tokens=config.max_input_tokens or total - 1,
+        max_total_tokens=total,
+        max_batch_prefill_tokens=limits.max_prefill_tokens,
+        max_batch_total_tokens=capacity,
+        max_batch_size=limits.max_rows,
+        prefix_caching=config.prefix_caching and model.paged,
+        speculate=limits.max_draft_tokens,
+        steps_in_flight=config.steps_in_flight or _STEPS_IN_FLIGHT[model.device],
+        default_sample=text.default_sample,
+        default_parameters=text.default_parameters,
+    )
+
+
+def _max_total_tokens(config: RouterConfig, model: InfoResponse, capacity: int | None) -> int:
+    """The longest sequence. It fits in the cache alone, so none fails for memory."""
+    total, bound = model.max_positions, f"the model's {model.max_positions} positions"
+    if capacity is not None and capacity < total:
+        total, bound = capacity, f"the KV cache's {capacity} tokens (--max-batch-total-tokens)"
+    if config.max_total_tokens is not None:
+        if config.max_total_tokens > total:
+            raise RouterError(f"--max-total-tokens is {config.max_total_tokens}, over {bound}")
+        total, bound = config.max_total_tokens, f"--max-total-tokens, {config.max_total_tokens}"
+    if (config.max_input_tokens or 1) >= total:
+        raise RouterError(
+            f"--max-input-tokens is {config.max_input_tokens or 1}, and must be less than {bound}"
+        )
+    return total

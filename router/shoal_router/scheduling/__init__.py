@@ -1,0 +1,1 @@
+"""Decides what each step computes. A state machine with no IO, clock or text."""

@@ -1,0 +1,87 @@
+"""The KV cache's blocks, and the prefix cache over them.
+
+Invariants:
+- A block is in one state: held by one or more sequences, cached (held by none, but published), or
+  blank.
+- A published block is full, and is never written again until it has been evicted.
+- A digest covers its block's tokens and everything before them, so equal digests mean equal keys
+  and values.
+"""
+
+import json
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from hashlib import sha256
+
+
+def root_digest(adapter: str, salt: str) -> bytes:
+    """What a chain starts from. Sequences share blocks only if their roots are equal."""
+    return sha256(json.dumps([adapter, salt]).encode()).digest()
+
+
+def chain_digest(parent: bytes, tokens: list[int]) -> bytes:
+    return sha256(parent + array("I", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders = [0] * num_blocks
+        # A stack, so that memory which has been touched is reused before memory which has not.
+        self._blank = list(reversed(range(num_blocks)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_by_digest: dict[bytes, int] = {}
+        self._digest_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    def find(self, digests: Iterable[bytes]) -> list[int]:
+        """The published blocks for the longest run of `digests` from its start."""
+        blocks = []
+        for digest in digests:
+            block = self._block_by_digest.get(digest)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_free(self, blocks: list[int]) -> int:
+        """How many of these published blocks `share` would take from the free ones."""
+        return sum(block in self._cached for block in blocks)
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._holders[block] += 1
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._block_by_digest[self._digest_by_block.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Lets others find the block, unless one with the same contents got there first."""
+        if digest not in self._block_by_digest:
+            self._block_by_digest[digest] = block
+            self._digest_by_block[block] = digest
+
+    def release(self, blocks: list[int]) -> None:
+        # Last first: a prefix is of use without its tail, so the tail should be evicted sooner.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                if block in self._digest_by_block:
+                    self._cached[block] = None
+                else:
+                    self._blank.append(block)

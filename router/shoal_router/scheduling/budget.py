@@ -1,0 +1,64 @@
+"""How long a step takes, and so how much may go into one."""
+
+import math
+from dataclasses import dataclass
+
+# However slow the model, a step that has a time limit may still prefill this many tokens.
+MIN_PREFILL_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Warm-up's timings. `attended` adds up the positions that each token attends to."""
+
+    step_seconds: float  # reading the weights once
+    token_seconds: float
+    position_seconds: float
+
+    def arithmetic(self, tokens: int, attended: int) -> float:
+        return tokens * self.token_seconds + attended * self.position_seconds
+
+    def seconds(self, tokens: int, attended: int) -> float:
+        weights = max(self.step_seconds, tokens * self.token_seconds)
+        return weights + attended * self.position_seconds
+
+    def tokens_within(self, seconds: float, start: int) -> int:
+        """The longest chunk from position `start` whose arithmetic takes at most `seconds`."""
+        if seconds <= 0:
+            return 0
+        # The positive root of position_seconds / 2 * n**2 + linear * n = seconds.
+        linear = self.token_seconds + self.position_seconds * (start + 0.5)
+        discriminant = linear**2 + 2 * self.position_seconds * seconds
+        return int(2 * seconds / (linear + math.sqrt(discriminant)))
+
+    @property
+    def cheap_tokens(self) -> int:
+        """A step of up to this many tokens costs little more than a step of one."""
+        return max(2, round(1.5 * self.step_seconds / self.token_seconds))
+
+
+def attended_by(start: int, count: int) -> int:
+    return count * start + count * (count + 1) // 2
+
+
+class PrefillBudget:
+    """What one step may still spend on prompts: tokens, and perhaps time."""
+
+    def __init__(self, cost: CostModel, tokens: int, seconds: float | None) -> None:
+        self._cost = cost
+        self._tokens = tokens
+        self._seconds = seconds
+        self._guaranteed = MIN_PREFILL_TOKENS
+
+    def affordable(self, start: int) -> int:
+        """The longest chunk that may start at this position."""
+        if self._seconds is None:
+            return self._tokens
+        in_time = self._cost.tokens_within(self._seconds, start)
+        return min(self._tokens, max(in_time, self._guaranteed))
+
+    def spend(self, start: int, count: int) -> None:
+        self._tokens -= count
+        self._guaranteed -= count
+        if self._seconds is not None:
+            self._seconds -= self._cost.arithmetic(count, attended_by(start, count))

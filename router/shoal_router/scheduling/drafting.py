@@ -1,0 +1,61 @@
+"""Guesses at a sequence's next tokens. A wrong guess costs time, and never changes the output."""
+
+from typing import Protocol
+
+
+class Drafter(Protocol):
+    """Serves one sequence."""
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        """Up to `limit` tokens that may follow. Between calls, `tokens` only grows."""
+
+    def observe(self, accepted: int) -> None:
+        """Learns how many tokens of its last proposal were right."""
+
+
+class NgramDrafter:
+    """Finds an earlier place where the last few tokens occurred, and copies what followed.
+
+    The longer the match, the longer the draft; each failure in a row asks one more matching token.
+    """
+
+    _SIZES = (4, 2)
+    _LONGEST_MATCH = 32
+    _MOST_FAILURES = 8
+
+    def __init__(self) -> None:
+        self._follower: dict[tuple[int, ...], int] = {}  # n-gram: the position after its last use
+        self._indexed = 0
+        self._distance = 0  # how far back the last draft was copied from
+        self._failures = 0
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        self._index(tokens)
+        end = len(tokens)
+        # The place last copied from comes first, so that it wins a tie.
+        sources = [end - self._distance] if self._distance else []
+        sources += [self._follower.get(tuple(tokens[-size:]), 0) for size in self._SIZES]
+        matches = [self._match_length(tokens, source) for source in sources]
+        count = min(limit, max(matches) - 1 - self._failures)
+        if count <= 0:
+            return []
+        source = sources[matches.index(max(matches))]
+        self._distance = end - source
+        return [tokens[source + offset % self._distance] for offset in range(count)]
+
+    def observe(self, accepted: int) -> None:
+        self._failures = 0 if accepted else min(self._failures + 1, self._MOST_FAILURES)
+
+    def _index(self, tokens: list[int]) -> None:
+        for size in self._SIZES:
+            for position in range(max(self._indexed, size), len(tokens)):
+                self._follower[tuple(tokens[position - size : position])] = position
+        self._indexed = len(tokens)
+
+    def _match_length(self, tokens: list[int], source: int) -> int:
+        """How many tokens before `source` equal those before the end."""
+        most = min(source, self._LONGEST_MATCH)
+        length = 0
+        while length < most and tokens[source - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return length

@@ -1,0 +1,41 @@
+"""One step, as the scheduler hands it over."""
+
+from dataclasses import dataclass, field
+
+from shoal_router.scheduling.budget import attended_by
+from shoal_router.scheduling.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Plan:
+    """Entry i computes `counts[i]` tokens of `sequences[i]`; see Step in shard.proto.
+
+    The decoding entries come first, then the prompt chunks.
+    """
+
+    number: int
+    sequences: list[Sequence] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    samples: list[bool] = field(default_factory=list)
+    num_decoding: int = 0
+
+    admitted: list[Sequence] = field(default_factory=list)  # new to the shards
+    block_rows: list[int] = field(default_factory=list)
+    block_ids: list[int] = field(default_factory=list)
+    # By entry. A draft may be shortened before it is sent.
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+
+    @property
+    def num_chunks(self) -> int:
+        return len(self.sequences) - self.num_decoding
+
+    def work(self) -> tuple[int, int]:
+        """The tokens computed and the positions that they attend to, drafts aside."""
+        split = self.num_decoding
+        chunks = map(attended_by, self.starts[split:], self.counts[split:])
+        return sum(self.counts), sum(self.starts[:split]) + split + sum(chunks)
+
+    def is_current(self, sequence: Sequence) -> bool:
+        """Whether this step's answer still applies: not if it has ended or been preempted."""
+        return sequence.row >= 0 and sequence.first_plan <= self.number

@@ -1,0 +1,72 @@
+"""What the scheduler runs, and the queue in which it waits."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+
+from shoal_router.scheduling.drafting import Drafter
+
+NO_ROW = -1
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence:
+    """Counters run ahead of the shards: they count what is planned, answered or not."""
+
+    tokens: list[int]  # the prompt, and the output that has come back
+    max_length: int  # more than the prompt's
+    root: bytes = b""  # see blocks.root_digest
+    score_from: int | None = None  # the first prompt position whose logprob is still wanted
+    constrained: bool = False  # a step cannot be planned until the previous token is known
+    background: bool = False
+    drafter: Drafter | None = None
+
+    arrival: int = 0
+    digests: list[bytes] = field(default_factory=list)  # of its full blocks
+    cached_tokens: int | None = None  # what the prefix cache gave it when it first ran
+    accepted_tokens: int = 0  # of those drafted
+
+    # The rest holds while it has a row.
+    row: int = NO_ROW
+    first_plan: int = 0  # answers to earlier plans are from before it was preempted
+    length: int = 0  # len(tokens), plus those being sampled
+    computed: int = 0  # positions that have keys and values
+    decoding: bool = False
+    blocks: list[int] = field(default_factory=list)
+    published: int = 0  # leading blocks that the pool knows about
+
+
+Urgency = tuple[bool, int, int]
+
+
+def urgency(sequence: Sequence, tokens_to_compute: int) -> Urgency:
+    """Sorts interactive before background, then short before long, then old before new."""
+    return sequence.background, tokens_to_compute, sequence.arrival
+
+
+class WaitingQueue:
+    """Offers its oldest and its most urgent sequence without looking at the others."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Urgency, Sequence]] = {}  # by arrival
+        self._arrivals: list[int] = []
+        self._urgencies: list[Urgency] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, sequence: Sequence, tokens_to_compute: int) -> None:
+        key = urgency(sequence, tokens_to_compute)
+        self._entries[sequence.arrival] = key, sequence
+        insort(self._arrivals, sequence.arrival)
+        insort(self._urgencies, key)
+
+    def remove(self, sequence: Sequence) -> None:
+        key, _ = self._entries.pop(sequence.arrival)
+        del self._arrivals[bisect_left(self._arrivals, sequence.arrival)]
+        del self._urgencies[bisect_left(self._urgencies, key)]
+
+    def oldest(self) -> Sequence:
+        return self._entries[self._arrivals[0]][1]
+
+    def most_urgent(self) -> tuple[Urgency, Sequence]:
+        return self._entries[self._urgencies[0][-1]]

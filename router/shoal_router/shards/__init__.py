@@ -1,0 +1,1 @@
+"""The connections to the shards, driven as one."""

@@ -1,0 +1,188 @@
+"""Sends one call to every rank, and finds the rank at fault when any of them fails.
+
+A group does not outlive its first failure: the ranks that survive it are probably blocked in a
+collective, so nothing here ever waits for them.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from shoal_proto import shard_pb2
+from shoal_router.errors import RouterError
+from shoal_router.shards.connection import Call, Shard
+
+T = TypeVar("T")
+
+_PROBE_SECONDS = 1.0
+
+
+class ShardFailure(RouterError):
+    def __init__(self, rank: int, reason: str) -> None:
+        super().__init__(f"shard rank {rank} failed: {reason}")
+        self.rank = rank
+        self.reason = reason
+
+
+@dataclass
+class _CallFailed(Exception):
+    rank: int
+    error: grpc.aio.AioRpcError
+
+
+@dataclass
+class _Overdue(Exception):
+    reason: str
+
+
+class ShardGroup:
+    """Its calls are for use within `supervise`."""
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self._shards = shards
+        self.infos = [shard.info for shard in shards]
+        self._epoch = secrets.randbits(63)
+        self._steps = count()
+        self._watches = [asyncio.create_task(shard.watch()) for shard in shards]
+
+    async def supervise(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs `work`, unless a shard fails first: then cancels it and raises ShardFailure."""
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, *self._watches], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+        errors = {rank: each.result() for rank, each in enumerate(self._watches) if each.done()}
+        overdue = None
+        try:
+            if task.done():
+                return task.result()
+        except _CallFailed as failed:
+            if failed.rank not in errors or failed.error.code() != grpc.StatusCode.UNAVAILABLE:
+                errors[failed.rank] = failed.error
+        except _Overdue as late:
+            overdue = late.reason
+        raise await self._diagnose(errors, overdue)
+
+    async def warm_up(
+        self, request: shard_pb2.WarmupRequest, seconds: float
+    ) -> shard_pb2.WarmupResponse:
+        """What all the ranks can do: the smallest cache, at the pace of the slowest."""
+        try:
+            async with asyncio.timeout(seconds):
+                answers = await self._answers(self._send("Warmup", request))
+                clear = shard_pb2.ClearCacheRequest(epoch=self._epoch)
+                await self._answers(self._send("ClearCache", clear))
+        except TimeoutError:
+            raise _Overdue(f"warm-up took over {seconds:g} s (--startup-timeout)") from None
+        block_sizes = [each.block_size for each in answers]
+        if len(set(block_sizes)) > 1:
+            raise RouterError(f"the shards disagree: their KV block sizes are {block_sizes}")
+        return shard_pb2.WarmupResponse(
+            block_size=block_sizes[0],
+            num_blocks=min(each.num_blocks for each in answers),
+            backend=", ".join(dict.fromkeys(each.backend for each in answers)),
+            step_seconds=max(each.step_seconds for each in answers),
+            token_seconds=max(each.token_seconds for each in answers),
+            position_seconds=max(each.position_seconds for each in answers),
+        )
+
+    def send_in_order(
+        self,
+        method: str,
+        request: shard_pb2.PrefillRequest | shard_pb2.DecodeRequest | shard_pb2.FilterBatchRequest,
+    ) -> list[Call]:
+        request.order.epoch = self._epoch
+        request.order.step = next(self._steps)
+        return self._send(method, request)
+
+    async def answer(self, calls: list[Call], seconds: float) -> Any:
+        """Rank 0's, once every rank has answered."""
+        try:
+            async with asyncio.timeout(seconds):
+                return (await self._answers(calls))[0]
+        except TimeoutError:
+            raise _Overdue(f"a step did not end within {seconds:.1f} s (--step-timeout)") from None
+
+    async def close(self) -> None:
+        for watch in self._watches:
+            watch.cancel()
+        for shard in self._shards:
+            await shard.close()
+
+    def _send(self, method: str, request: Message) -> list[Call]:
+        return [shard.call(method, request) for shard in self._shards]
+
+    async def _answers(self, calls: list[Call]) -> list[Any]:
+        if len(calls) == 1:  # spares a task and two turns of the event loop
+            return [await _answer_of(0, calls[0])]
+        return await asyncio.gather(*(_answer_of(rank, call) for rank, call in enumerate(calls)))
+
+    async def _diagnose(
+        self, errors: dict[int, grpc.aio.AioRpcError], overdue: str | None
+    ) -> ShardFailure:
+        """Blames a rank with an error of its own, or else one that the others are waiting for."""
+        # An error that a rank reported says more than the loss of a connection.
+        for rank in sorted(errors, key=lambda r: errors[r].code() == grpc.StatusCode.UNAVAILABLE):
+            if errors[rank].code() != grpc.StatusCode.ABORTED:
+                return ShardFailure(rank, _describe(errors[rank]))
+
+        health: dict[int, shard_pb2.HealthResponse] = {}
+        probes = [
+            asyncio.create_task(self._probe(rank))
+            for rank in range(len(self._shards))
+            if rank not in errors
+        ]
+        try:
+            for probe in asyncio.as_completed(probes):
+                rank, result = await probe
+                if isinstance(result, shard_pb2.HealthResponse):
+                    health[rank] = result
+                elif result.code() == grpc.StatusCode.ABORTED:
+                    errors[rank] = result
+                else:
+                    return ShardFailure(rank, _describe(result))
+        finally:
+            for task in probes:
+                task.cancel()
+
+        if not health:
+            rank = next(iter(errors))
+            return ShardFailure(rank, _describe(errors[rank]))
+        rank = min(health, key=lambda r: (health[r].in_collective, not health[r].busy_seconds))
+        return ShardFailure(rank, overdue or f"rank {next(iter(errors))} gave up waiting for it")
+
+    async def _probe(
+        self, rank: int
+    ) -> tuple[int, shard_pb2.HealthResponse | grpc.aio.AioRpcError]:
+        watch = self._watches[rank]
+        try:
+            call = self._shards[rank].call("Health", shard_pb2.HealthRequest(), _PROBE_SECONDS)
+            return rank, await call
+        except grpc.aio.AioRpcError as error:
+            # A rank exits after it fails, and then only its watch has heard why.
+            return rank, watch.result() if watch.done() else error
+
+
+async def _answer_of(rank: int, call: Call) -> Any:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        raise _CallFailed(rank, error) from None
+
+
+def _describe(error: grpc.aio.AioRpcError) -> str:
+    details = " ".join((error.details() or error.code().name).split())
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "it does not answer"
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        if "ping timeout" in details or "keepalive" in details:
+            return "it stopped answering for longer than --shard-timeout"
+        return f"the connection to it was lost ({details})"
+    return details

@@ -1,0 +1,99 @@
+"""Waits for the shards, in whatever order they start, and checks that they belong together."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+
+from shoal_proto import SHARD_PROTOCOL_VERSION
+from shoal_proto.shard_pb2 import InfoResponse
+from shoal_router.config import RouterConfig
+from shoal_router.errors import RouterError
+from shoal_router.shards.connection import Shard
+
+logger = logging.getLogger(__name__)
+
+_REMINDER_SECONDS = 30.0
+_AGREED_FIELDS = (
+    *("architecture", "revision", "dtype", "quantize", "device"),
+    *("vocab_size", "max_positions", "adapters", "paged", "parameters"),
+)
+
+
+async def join(config: RouterConfig, previous: Collection[InfoResponse] = ()) -> list[Shard]:
+    """The shards, by rank. They must be new processes serving what the `previous` ones did."""
+    shards = [Shard(address, config) for address in config.shards]
+    try:
+        await _meet_all(shards, {each.instance for each in previous}, config.startup_timeout)
+        shards.sort(key=lambda shard: shard.info.rank)
+        _check_ranks(shards)
+        model = next(iter(previous), shards[0].info)
+        for shard in shards:
+            _check_agreement(shard, model, "the failed shards had" if previous else "rank 0 has")
+    except BaseException:
+        for shard in shards:
+            await shard.close()
+        raise
+    return shards
+
+
+async def _meet_all(shards: list[Shard], stale_instances: set[str], timeout: float) -> None:
+    missing = {asyncio.create_task(shard.meet(stale_instances)): shard for shard in shards}
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    try:
+        while missing:
+            left = deadline - loop.time()
+            if left <= 0:
+                absent = _describe_missing(shards, list(missing.values()))
+                raise RouterError(f"gave up after {timeout:g} s (--startup-timeout) on {absent}")
+            done, _ = await asyncio.wait(
+                missing, timeout=min(left, _REMINDER_SECONDS), return_when=asyncio.FIRST_COMPLETED
+            )
+            for task in done:
+                task.result()
+                _check_fit(missing.pop(task), len(shards))
+            if not done and left > _REMINDER_SECONDS:
+                logger.info("Waiting for %s", ", ".join(each.address for each in missing.values()))
+    finally:
+        for task in missing:
+            task.cancel()
+        await asyncio.gather(*missing, return_exceptions=True)
+
+
+def _describe_missing(shards: list[Shard], missing: list[Shard]) -> str:
+    present = {shard.info.rank for shard in shards if shard not in missing}
+    ranks = ", ".join(f"rank {rank}" for rank in range(len(shards)) if rank not in present)
+    problems = "; ".join(f"{shard.address}: {shard.problem}" for shard in missing)
+    return f"{ranks} ({problems})"
+
+
+def _check_fit(shard: Shard, num_addresses: int) -> None:
+    info = shard.info
+    if info.protocol_version != SHARD_PROTOCOL_VERSION:
+        raise RouterError(
+            f"rank {info.rank} at {shard.address} speaks protocol version {info.protocol_version} "
+            f"and this router {SHARD_PROTOCOL_VERSION}: install one release everywhere"
+        )
+    if info.world_size != num_addresses:
+        raise RouterError(
+            f"rank {info.rank} at {shard.address} is one of {info.world_size} shards, but the "
+            f"router was given {num_addresses}: pass --shard once for each"
+        )
+
+
+def _check_ranks(shards: list[Shard]) -> None:
+    if [shard.info.rank for shard in shards] != list(range(len(shards))):
+        found = ", ".join(f"{shard.address} is rank {shard.info.rank}" for shard in shards)
+        raise RouterError(f"each rank from 0 to {len(shards) - 1} must appear once, but {found}")
+
+
+def _check_agreement(shard: Shard, model: InfoResponse, whose: str) -> None:
+    for field in _AGREED_FIELDS:
+        found, expected = getattr(shard.info, field), getattr(model, field)
+        if found != expected:
+            raise RouterError(
+                " ".join(
+                    f"the shards disagree: rank {shard.info.rank} at {shard.address} has "
+                    f"{field} {found!r}, but {whose} {expected!r}".split()
+                )
+            )

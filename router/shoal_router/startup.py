@@ -1,0 +1,70 @@
+"""From a configuration to warm shards."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from shoal_proto.shard_pb2 import WarmupRequest, WarmupResponse
+from shoal_router import limits
+from shoal_router.config import RouterConfig
+from shoal_router.info import EngineInfo
+from shoal_router.scheduling.scheduler import StepLimits
+from shoal_router.shards.group import ShardGroup
+from shoal_router.shards.joining import join
+from shoal_router.text.loading import ModelText, load_text
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Started:
+    text: ModelText
+    group: ShardGroup
+    step_limits: StepLimits
+    warmup_request: WarmupRequest
+    warm: WarmupResponse
+    info: EngineInfo
+
+
+async def start_up(config: RouterConfig, workers: Executor) -> Started:
+    # The shards load the model meanwhile, which takes longer.
+    loading = asyncio.get_running_loop().run_in_executor(workers, load_text, config, workers)
+    text = await _timed("Loaded the tokenizer", loading)
+    group = ShardGroup(await _timed("Reached the shards", join(config)))
+    try:
+        model = group.infos[0]
+        step_limits = limits.step_limits(config, model)
+        request = limits.warmup_request(config, model, step_limits, text)
+        warm = await warm_up(group, request, config.startup_timeout)
+        info = limits.engine_info(config, model, step_limits, text, warm)
+    except BaseException:
+        await group.close()
+        raise
+    if not model.paged and (config.prefix_caching or config.speculate):
+        logger.info("This model keeps a cache per sequence: no prefix caching or speculation")
+    logger.info(
+        "Limits: %d tokens a request, %d in the KV cache, %d prompt tokens a step, %d sequences",
+        info.max_total_tokens,
+        info.max_batch_total_tokens,
+        info.max_batch_prefill_tokens,
+        info.max_batch_size,
+    )
+    return Started(text, group, step_limits, request, warm, info)
+
+
+async def warm_up(group: ShardGroup, request: WarmupRequest, timeout: float) -> WarmupResponse:
+    warming = group.supervise(group.warm_up(request, timeout))
+    return await _timed("Warmed up", warming)
+
+
+async def _timed(phase: str, work: Awaitable[T]) -> T:
+    started = time.monotonic()
+    result = await work
+    logger.info("%s in %.1f s", phase, time.monotonic() - started)
+    return result

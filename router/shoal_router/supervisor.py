@@ -1,0 +1,89 @@
+"""Keeps the step loop running across failures of the shards, while restarts remain."""
+
+import logging
+from collections.abc import Callable
+
+from shoal_proto.shard_pb2 import WarmupResponse
+from shoal_router.batcher import Batcher
+from shoal_router.config import RouterConfig
+from shoal_router.errors import RouterError, Unavailable
+from shoal_router.limits import cost_model, kv_cache
+from shoal_router.metrics import Metrics
+from shoal_router.scheduling.scheduler import Scheduler
+from shoal_router.scheduling.sequence import Sequence
+from shoal_router.shards.group import ShardFailure, ShardGroup
+from shoal_router.shards.joining import join
+from shoal_router.startup import Started, warm_up
+
+logger = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: RouterConfig,
+        started: Started,
+        scheduler: Scheduler,
+        batcher: Batcher,
+        metrics: Metrics,
+        on_shard_failure: Callable[[int, str], None],
+    ) -> None:
+        self._config = config
+        self._started = started
+        self._scheduler = scheduler
+        self._batcher = batcher
+        self._metrics = metrics
+        self._on_shard_failure = on_shard_failure
+        self._group = started.group
+        self._suspects: set[Sequence] = set()  # running at the last failure
+        self.restarts_left = config.max_shard_restarts
+        self.serving = True
+
+    async def run(self) -> RouterError:
+        """Returns once the shards have failed for good."""
+        while True:
+            try:
+                if not self.serving:
+                    await self._recover()
+                await self._group.supervise(self._batcher.run(self._group))
+            except ShardFailure as failure:
+                was_serving, self.serving = self.serving, False
+                self._metrics.count_shard_failure(failure.rank)
+                self._on_shard_failure(failure.rank, failure.reason)
+                if not self.restarts_left:
+                    return failure
+                self.restarts_left -= 1
+                logger.warning("Waiting for a restart, as %s", failure)
+                if was_serving:
+                    self._fail_suspects(failure)
+            except RouterError as error:
+                return RouterError(f"cannot recover: {error}")
+
+    async def close(self) -> None:
+        await self._group.close()
+
+    def _fail_suspects(self, failure: ShardFailure) -> None:
+        """A request that crashes the shards must not do so for ever."""
+        running = set(self._scheduler.running)
+        error = Unavailable(f"{failure}; not retried, as it ran during two failures in a row")
+        self._batcher.fail(error, running & self._suspects)
+        self._suspects = running
+
+    async def _recover(self) -> None:
+        await self._group.close()
+        self._group = ShardGroup(await join(self._config, self._group.infos))
+        request, info = self._started.warmup_request, self._started.info
+        warm = await warm_up(self._group, request, self._config.startup_timeout)
+        _check_capacity(warm, info.max_total_tokens)
+        self._scheduler.restart(kv_cache(warm, info), cost_model(warm))
+        self._metrics.count_restart()
+        self.serving = True
+        logger.info("The shards are back; resuming %d requests", len(self._scheduler.waiting))
+
+
+def _check_capacity(warm: WarmupResponse, max_total_tokens: int) -> None:
+    capacity = warm.num_blocks * warm.block_size
+    if capacity < max_total_tokens:
+        raise RouterError(
+            f"the KV cache now holds {capacity} tokens, and one request may need {max_total_tokens}"
+        )

@@ -1,0 +1,63 @@
+"""Turns tokens into text one at a time, at a cost that does not grow with the text.
+
+Invariant: the pieces, joined, are what decoding these tokens adds to the decoding of those before
+them, special tokens skipped. One exception: given a run of byte tokens that ends in invalid UTF-8,
+a SentencePiece decoder replaces the whole run, and this keeps the characters already complete.
+"""
+
+from collections.abc import Iterable
+
+from shoal_router.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_INCOMPLETE = 3  # bytes, and so tokens, of a character that is not yet whole
+_MOST_PENDING = 32
+
+
+class Detokenizer:
+    """Decodes each token after its predecessor, since decoders treat a first token differently."""
+
+    def __init__(self, tokenizer: Tokenizer, preceding: Iterable[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._pending: list[int] = []  # these end inside a character
+        follows_text = any(each not in tokenizer.special_texts for each in preceding)
+        self._set_context(tokenizer.anchor if follows_text else [])
+
+    def add(self, token_id: int) -> str:
+        """The text that is complete with this token, which must not be a special one."""
+        pending = self._pending
+        pending.append(token_id)
+        text = self._decode(pending)
+        if text.endswith(_REPLACEMENT):
+            return self._release_invalid(text) if len(pending) > _MOST_PENDING else ""
+        self._pending = []
+        # A model may have more tokens than its tokenizer, and those decode to nothing.
+        if text or self._tokenizer.backend.id_to_token(token_id) is not None:
+            self._set_context(pending if len(pending) == 1 else self._tokenizer.anchor)
+        return text
+
+    def peek(self, token_id: int) -> str:
+        """What `add` would return."""
+        text = self._decode([*self._pending, token_id])
+        return "" if text.endswith(_REPLACEMENT) else text
+
+    def flush(self) -> str:
+        """Whatever is left when no more tokens will come."""
+        return self._decode(self._pending) if self._pending else ""
+
+    def _release_invalid(self, text: str) -> str:
+        """Lets go of a long run of bytes that can no longer become characters."""
+        head, tail = self._pending[:-_LONGEST_INCOMPLETE], self._pending[-_LONGEST_INCOMPLETE:]
+        released = self._decode(head)
+        if released + self._tokenizer.decode(tail) != text:
+            return ""
+        self._pending = tail
+        self._set_context(self._tokenizer.anchor)
+        return released
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(self._context + ids)[self._context_length :]
+
+    def _set_context(self, ids: list[int]) -> None:
+        self._context = ids
+        self._context_length = len(self._tokenizer.decode(ids))

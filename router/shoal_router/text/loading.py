@@ -1,0 +1,171 @@
+"""Reads the tokenizer and the generation settings from a model's folder."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal_router.config import RouterConfig
+from shoal_router.errors import RouterError
+from shoal_router.text.grammar import GrammarCompiler
+from shoal_router.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+# Keys of generation_config.json that Shoal reads, or that have no bearing on the output.
+_KNOWN_KEYS = {
+    *_SAMPLING_KEYS,
+    *("do_sample", "eos_token_id", "bos_token_id", "pad_token_id", "transformers_version"),
+    *("use_cache", "cache_implementation", "return_dict_in_generate"),
+}
+_OFF_AT_ONE = {"num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelText:
+    tokenizer: Tokenizer
+    eos_token_ids: frozenset[int]
+    grammars: GrammarCompiler | str  # or the reason why there are none
+    default_sample: bool | None
+    default_parameters: Mapping[str, float]
+
+
+def hide_torch(config: RouterConfig) -> None:
+    """Makes torch look absent from this process, for good. For the router's own process alone.
+
+    transformers imports torch if it can, which costs seconds and hundreds of megabytes, and
+    supports running without it. A model's own code may not.
+    """
+    if not config.trust_remote_code and not sys.modules.keys() & {"torch", "transformers"}:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # Python's mark for "not found"
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def load_text(config: RouterConfig, workers: Executor) -> ModelText:
+    """Takes seconds. Raises RouterError."""
+    tokenizer = _load_tokenizer(config, workers)
+    path = config.model_path / "generation_config.json"
+    generation = _read_json(path) if path.exists() else {}
+    _warn_of_unapplied(generation)
+    eos_token_ids = _eos_token_ids(config, generation, tokenizer)
+    return ModelText(
+        tokenizer=tokenizer,
+        eos_token_ids=eos_token_ids,
+        grammars=_load_grammars(config, tokenizer, eos_token_ids),
+        default_sample=generation.get("do_sample"),
+        default_parameters={
+            key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None
+        },
+    )
+
+
+def _load_tokenizer(config: RouterConfig, workers: Executor) -> Tokenizer:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        pretrained = AutoTokenizer.from_pretrained(
+            config.model_path,
+            trust_remote_code=config.trust_remote_code,
+            local_files_only=True,
+            **_tokenizer_overrides(config),
+        )
+    except RouterError:
+        raise
+    except Exception as error:  # transformers and tokenizers raise many kinds, Exception included
+        reason = " ".join(str(error).split())
+        raise RouterError(f"cannot load the tokenizer in {config.model_path}: {reason}") from error
+    if not isinstance(pretrained, PreTrainedTokenizerFast):
+        raise RouterError(
+            f"{type(pretrained).__name__} is not backed by the tokenizers library: "
+            f"add a tokenizer.json to {config.model_path}"
+        )
+    tokenizer = Tokenizer(pretrained, workers)
+    # Given no files, transformers builds a tokenizer of special tokens alone.
+    if len(pretrained) <= len(tokenizer.special_texts):
+        raise RouterError(f"{config.model_path} has no tokenizer: add its tokenizer.json")
+    if template := _chat_template(config):
+        pretrained.chat_template = template
+    return tokenizer
+
+
+def _tokenizer_overrides(config: RouterConfig) -> dict[str, Any]:
+    if config.tokenizer_config_path is None:
+        return {}
+    settings = _read_json(config.tokenizer_config_path)
+    tokens = {key: settings[key] for key in ("bos_token", "eos_token") if settings.get(key)}
+    return {
+        key: token["content"] if isinstance(token, dict) else token for key, token in tokens.items()
+    }
+
+
+def _chat_template(config: RouterConfig) -> Any:
+    """The template that takes the place of the one that transformers finds, if any."""
+    if config.chat_template is not None:
+        return _read_text(config.chat_template)
+    path = config.tokenizer_config_path
+    if path is None and not (config.model_path / "chat_template.jinja").exists():
+        path = config.model_path / "chat_template.json"
+    template = _read_json(path).get("chat_template") if path and path.exists() else None
+    if isinstance(template, list):
+        return {each["name"]: each["template"] for each in template}
+    return template
+
+
+def _eos_token_ids(
+    config: RouterConfig, generation: dict[str, Any], tokenizer: Tokenizer
+) -> frozenset[int]:
+    """The tokenizer's own counts too: fine-tunes often end turns with one that is not listed."""
+    listed = generation.get("eos_token_id")
+    path = config.model_path / "config.json"
+    if listed is None and path.exists():
+        listed = _read_json(path).get("eos_token_id")
+    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.pretrained.eos_token_id]
+    return frozenset(each for each in ids if isinstance(each, int) and each >= 0)
+
+
+def _load_grammars(
+    config: RouterConfig, tokenizer: Tokenizer, eos_token_ids: frozenset[int]
+) -> GrammarCompiler | str:
+    if config.disable_grammar_support:
+        return "the server was started with --disable-grammar-support"
+    try:
+        return GrammarCompiler(tokenizer, eos_token_ids)
+    except ValueError as error:
+        logger.warning("Grammars will be refused, as this tokenizer cannot serve them: %s", error)
+        return f"this model's tokenizer cannot serve them ({error})"
+
+
+def _warn_of_unapplied(generation: dict[str, Any]) -> None:
+    unapplied = [
+        f"{key}={value}"
+        for key, value in generation.items()
+        if key not in _KNOWN_KEYS
+        and not key.startswith("_")
+        and value
+        and not (key in _OFF_AT_ONE and value == 1)
+    ]
+    if unapplied:
+        logger.warning("Not applied from generation_config.json: %s", ", ".join(unapplied))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise RouterError(f"cannot read {path}: {error}") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(_read_text(path))
+    except ValueError as error:
+        raise RouterError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise RouterError(f"{path} must hold a JSON object")
+    return settings

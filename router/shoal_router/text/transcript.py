@@ -1,0 +1,96 @@
+"""Turns one sequence's tokens into the tokens and text that a client sees."""
+
+from collections.abc import Collection
+
+from shoal_proto.shard_pb2 import PromptScores, TopTokens
+from shoal_router.request import FinishReason, Token
+from shoal_router.text.detokenizer import Detokenizer
+from shoal_router.text.stops import StopMatcher
+from shoal_router.text.tokenizer import Tokenizer
+from shoal_router.validation import Prepared
+
+
+class TokenReader:
+    """Gives each token of a run its text."""
+
+    def __init__(self, tokenizer: Tokenizer, preceding: Collection[int] = ()) -> None:
+        self._special_texts = tokenizer.special_texts
+        self.detokenizer = Detokenizer(tokenizer, preceding)
+
+    def read(self, token_id: int, logprob: float | None, top: TopTokens | None) -> Token:
+        alternatives = () if top is None else self.alternatives(top)
+        special = self._special_texts.get(token_id)
+        text = self.detokenizer.add(token_id) if special is None else special
+        return Token(token_id, text, logprob, special is not None, alternatives)
+
+    def alternatives(self, top: TopTokens) -> list[Token]:
+        special = self._special_texts
+        return [
+            Token(each, special.get(each) or self.detokenizer.peek(each), logprob, each in special)
+            for each, logprob in zip(top.token_ids, top.logprobs, strict=True)
+        ]
+
+
+class ScoredPrompt:
+    """Collects a prompt's logprobs as its chunks are computed."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self._prompt = prompt
+        self._reader = TokenReader(tokenizer)
+        self.tokens = [self._reader.read(prompt[0], None, None)]
+
+    @property
+    def next_position(self) -> int | None:
+        """The first that has no logprob yet."""
+        return len(self.tokens) if len(self.tokens) < len(self._prompt) else None
+
+    def add(self, scores: PromptScores) -> None:
+        for index in range(len(self.tokens) - scores.first_position, len(scores.logprobs)):
+            token_id = self._prompt[scores.first_position + index]
+            top = scores.top_tokens[index] if scores.top_tokens else None
+            self.tokens.append(self._reader.read(token_id, scores.logprobs[index], top))
+
+
+class Transcript:
+    """The output: its text, and whether it has ended."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prepared: Prepared, eos_token_ids: Collection[int]
+    ) -> None:
+        request = prepared.request
+        self._reader = TokenReader(tokenizer, prepared.token_ids)
+        self._stops = StopMatcher(request.stop, request.keep_stop) if request.stop else None
+        self._eos_token_ids = () if request.ignore_eos else eos_token_ids
+        self._special_texts = tokenizer.special_texts
+        self._max_new_tokens = prepared.max_new_tokens
+        self.generated_tokens = 0
+        self.finish_reason: FinishReason | None = None
+
+    def add(self, token_id: int, logprob: float, top: TopTokens | None) -> tuple[Token, str]:
+        """The token, and the text that may be shown now."""
+        self.generated_tokens += 1
+        if token_id in self._eos_token_ids:
+            token = self._read_eos(token_id, logprob, top)
+            self.finish_reason = FinishReason.EOS_TOKEN
+        else:
+            token = self._reader.read(token_id, logprob, top)
+        # As in TGI, the length takes precedence over any other reason.
+        if self.generated_tokens == self._max_new_tokens:
+            self.finish_reason = FinishReason.LENGTH
+
+        text = "" if token.special else token.text
+        if self.finish_reason:
+            text += self._reader.detokenizer.flush()
+        if self._stops:
+            text = self._stops.add(text)
+            if self.finish_reason:
+                text += self._stops.flush()
+            elif self._stops.matched:
+                self.finish_reason = FinishReason.STOP_SEQUENCE
+        return token, text
+
+    def _read_eos(self, token_id: int, logprob: float, top: TopTokens | None) -> Token:
+        """It stays out of the text, even if the tokenizer does not count it as special."""
+        text = self._special_texts.get(token_id) or self._reader.detokenizer.peek(token_id)
+        alternatives = () if top is None else self._reader.alternatives(top)
+        return Token(token_id, text, logprob, True, alternatives)
