@@ -1,0 +1,29 @@
+"""What the client raises."""
+
+
+class ShoalError(Exception):
+    """The base of every error that a call can raise."""
+
+
+class InvalidRequestError(ShoalError, ValueError):
+    """The request is wrong, and would fail again."""
+
+
+class GenerationError(ShoalError):
+    """The server accepted this request and then failed it. Other requests are unharmed."""
+
+
+class OverloadedError(ShoalError):
+    """The server is full. Try again later."""
+
+
+class UnavailableError(ShoalError, ConnectionError):
+    """The server cannot be reached, is stopping, or has lost a shard."""
+
+
+class AuthenticationError(ShoalError):
+    """The API key is missing or wrong."""
+
+
+class DeadlineError(ShoalError, TimeoutError):
+    """The client's `timeout` ran out. The server has dropped the request."""

@@ -1,0 +1,198 @@
+"""What a caller may ask for, and its translation to the wire.
+
+Only types are checked here. Ranges and limits are the server's to judge.
+"""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypeAlias, Unpack
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from shoal._errors import InvalidRequestError
+from shoal_proto import generation_pb2 as pb
+
+# Text to continue, token ids to continue, or a conversation in OpenAI's message format.
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Count = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_refuse_bool)]
+_Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_refuse_bool)]
+_Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_refuse_bool)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Parameters(TypedDict, total=False):
+    """The keyword arguments of every generating call. None means the same as leaving one out."""
+
+    max_new_tokens: _Count | None
+    min_new_tokens: _Count | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    truncate: _Count | None
+
+    do_sample: bool | None
+    seed: _Seed | None
+    temperature: _Real | None
+    top_k: _Count | None
+    top_p: _Real | None
+    min_p: _Real | None
+    typical_p: _Real | None
+    repetition_penalty: _Real | None
+    frequency_penalty: _Real | None
+    presence_penalty: _Real | None
+    logit_bias: Mapping[_Count, _Real] | None
+    watermark: bool | None
+    extra_parameters: Mapping[str, _Real] | None
+
+    json_schema: Mapping[str, Any] | str | None
+    json_object: bool | None
+    regex: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+
+    details: bool | None
+    top_n_tokens: _Count | None
+    prompt_logprobs: bool | None
+
+    adapter_id: str | None
+    cache_salt: str | None
+
+
+class Request:
+    """An item for `generate_many` that has parameters of its own, which win over the call's."""
+
+    def __init__(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> None:
+        self.prompt = prompt
+        self.parameters = parameters
+
+    def __repr__(self) -> str:
+        return f"Request({self.prompt!r}, **{self.parameters!r})"
+
+
+GRAMMARS = ("json_schema", "json_object", "regex")
+_PARAMETERS = TypeAdapter(Parameters)
+
+
+def check_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that are set, each converted to its declared type."""
+    try:
+        checked = _PARAMETERS.validate_python(parameters)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = first["loc"][0]
+        if first["type"] == "extra_forbidden":
+            known = ", ".join(Parameters.__annotations__)
+            raise InvalidRequestError(f"{name!r} is not a parameter. These are: {known}") from None
+        reason = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        raise InvalidRequestError(f"{name} is {reprlib.repr(first['input'])}: {reason}") from None
+    return {name: value for name, value in checked.items() if value is not None}
+
+
+def to_wire(prompt: Prompt, parameters: Mapping[str, Any]) -> pb.GenerateRequest:
+    fields = check_parameters(parameters)
+    tools, tool_choice = fields.pop("tools", ()), fields.pop("tool_choice", "")
+    try:
+        request = _with_prompt(prompt)
+        request.parameters.CopyFrom(_parameters(fields))
+        if request.HasField("chat"):
+            request.chat.tools.extend(map(_tool, tools))
+            request.chat.tool_choice = (
+                tool_choice if isinstance(tool_choice, str) else _function(tool_choice)["name"]
+            )
+        elif tools or tool_choice:
+            raise InvalidRequestError("tools need a list of messages, not a plain prompt")
+    except InvalidRequestError:
+        raise
+    except UnicodeError:
+        raise InvalidRequestError(
+            "the text is not valid Unicode: it has undecodable bytes or a lone surrogate"
+        ) from None
+    except KeyError as error:
+        raise InvalidRequestError(f"a message or a tool has no {error} field") from None
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InvalidRequestError(
+            f"a message, tool, schema or token id is malformed: {error}"
+        ) from None
+    return request
+
+
+def _with_prompt(prompt: Any) -> pb.GenerateRequest:
+    if isinstance(prompt, str):
+        return pb.GenerateRequest(prompt=prompt)
+    if isinstance(prompt, Sequence) and not isinstance(prompt, bytes) and prompt:
+        if all(isinstance(item, Mapping) for item in prompt):
+            return pb.GenerateRequest(chat=pb.Chat(messages=map(_message, prompt)))
+        if all(isinstance(item, int) for item in prompt):
+            return pb.GenerateRequest(token_ids=pb.TokenIds(ids=prompt))
+    raise InvalidRequestError(
+        f"the prompt is {reprlib.repr(prompt)}: it must be one string, a list of token ids "
+        "or a list of messages"
+    )
+
+
+def _parameters(fields: dict[str, Any]) -> pb.Parameters:
+    if not fields.get("json_object"):
+        fields.pop("json_object", None)
+    if len(grammars := [name for name in GRAMMARS if name in fields]) > 1:
+        raise InvalidRequestError(f"{' and '.join(grammars)} are both set: choose one")
+    if "json_schema" in fields:
+        fields["json_schema"] = _json_text(fields["json_schema"])
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    return pb.Parameters(**fields)
+
+
+def _message(message: Mapping[str, Any]) -> pb.Message:
+    calls = message.get("tool_calls") or ()
+    content = message.get("content") if calls else message["content"]
+    if isinstance(content, list):
+        if any(part.get("type") != "text" for part in content):
+            raise InvalidRequestError("a message's content may only have parts of type 'text'")
+        content = "".join(part["text"] for part in content)
+    return pb.Message(
+        role=message["role"],
+        content=content or "" if calls else _text("a message's content", content),
+        name=message.get("name") or "",
+        tool_call_id=message.get("tool_call_id") or "",
+        tool_calls=[
+            pb.ToolCall(
+                id=call.get("id") or "",
+                name=_function(call)["name"],
+                arguments=_json_text(_function(call)["arguments"]),
+            )
+            for call in calls
+        ],
+    )
+
+
+def _tool(tool: Mapping[str, Any]) -> pb.Tool:
+    function = _function(tool)
+    return pb.Tool(
+        name=function["name"],
+        description=function.get("description") or "",
+        parameters=_json_text(function.get("parameters") or {"type": "object"}),
+    )
+
+
+def _function(item: Mapping[str, Any]) -> Any:
+    """OpenAI wraps tools, calls and choices in {"function": ...}. The wrapper is optional here."""
+    return item.get("function", item)
+
+
+def _text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{what} is {reprlib.repr(value)}: it must be text")
+    return value
+
+
+def _json_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
