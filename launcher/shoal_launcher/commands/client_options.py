@@ -1,0 +1,135 @@
+"""The flags of the commands that call a server. Importing this must stay cheap."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from shoal import Client
+
+Callback = Callable[..., None]
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+api_key_option = click.option(
+    "--api-key", envvar="SHOAL_API_KEY", show_envvar=True, help="The server's API key."
+)
+system_option = click.option("--system", metavar="TEXT", help="A system message. Implies a chat.")
+chat_option = click.option(
+    "--chat", "as_chat", is_flag=True, help="Send text as a user's message, in the chat template."
+)
+
+
+@dataclass(frozen=True)
+class Remote:
+    server: str | None
+    api_key: str | None = None
+    tls: bool = False
+    tls_ca: Path | None = None
+
+    @contextmanager
+    def connect(self) -> Iterator["Client"]:
+        """An error of the client's that leaves the block ends the command with one line."""
+        from shoal import AuthenticationError, Client, ShoalError
+
+        try:
+            client = Client(self.server, api_key=self.api_key, tls=self.tls_ca or self.tls)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        try:
+            with client:
+                yield client
+        except AuthenticationError as error:
+            raise click.ClickException(f"{error}. Pass --api-key or set SHOAL_API_KEY") from None
+        except ShoalError as error:
+            raise click.ClickException(str(error)) from None
+
+
+def remote_options(command: Callback) -> Callback:
+    """Gives the command `remote: Remote`."""
+
+    @click.option(
+        "--server",
+        metavar="HOST:PORT",
+        help="The server's gRPC address.  [env var: SHOAL_SERVER; default: 127.0.0.1:3001]",
+    )
+    @api_key_option
+    @click.option("--tls", is_flag=True, help="Use TLS, trusting the public authorities.")
+    @click.option("--tls-ca", type=EXISTING_FILE, help="Use TLS, trusting this PEM file.")
+    @functools.wraps(command)
+    def gather(
+        server: str | None, api_key: str | None, tls: bool, tls_ca: Path | None, **others: Any
+    ) -> None:
+        command(remote=Remote(server, api_key, tls, tls_ca), **others)
+
+    return gather
+
+
+def _read_schema(_context: click.Context, _option: click.Parameter, path: Path | None) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path else None
+    except ValueError as error:
+        raise click.BadParameter(f"{path} is not JSON: {error}") from None
+
+
+def _generation_flags(max_new_tokens: int | None) -> dict[str, dict[str, Any]]:
+    count, share = click.IntRange(min=1), click.FloatRange(0, 1, min_open=True)
+    return {
+        "max_new_tokens": {
+            "type": count,
+            "default": max_new_tokens,
+            "show_default": True if max_new_tokens else "as many as fit",
+            "help": "The longest answer.",
+        },
+        "temperature": {"type": click.FloatRange(min=0), "help": "0 is greedy."},
+        "top_k": {"type": count, "help": "Sample from this many likeliest tokens."},
+        "top_p": {"type": share, "help": "Sample from the likeliest tokens that sum to this."},
+        "min_p": {"type": share, "help": "Drop tokens under this share of the likeliest."},
+        "repetition_penalty": {"type": float, "help": "Above 1 discourages repeats."},
+        "frequency_penalty": {"type": float, "help": "Above 0 discourages frequent tokens."},
+        "presence_penalty": {"type": float, "help": "Above 0 discourages used tokens."},
+        "seed": {"type": click.IntRange(0, 2**64 - 1), "help": "Makes sampling repeatable."},
+        "stop": {"multiple": True, "help": "End the answer at this text. Repeatable."},
+        "ignore_eos": {"is_flag": True, "help": "Go on past the model's end of text."},
+        "truncate": {"type": count, "help": "Keep only this many of the prompt's last tokens."},
+        "json_schema": {
+            "type": EXISTING_FILE,
+            "callback": _read_schema,
+            "help": "Answer in JSON that satisfies the schema in this file.",
+        },
+        "regex": {"help": "Answer in text that matches this."},
+        "adapter_id": {"help": "Use this LoRA adapter."},
+    }
+
+
+def generation_options(max_new_tokens: int | None) -> Callable[[Callback], Callback]:
+    """Gives the command `parameters`: the client's keyword arguments for the flags that are set."""
+    flags = _generation_flags(max_new_tokens)
+
+    def decorate(command: Callback) -> Callback:
+        @functools.wraps(command)
+        def gather(**others: Any) -> None:
+            values = {name: others.pop(name) for name in flags}
+            parameters = {
+                name: value
+                for name, value in values.items()
+                if value is not None and value is not False and value != ()
+            }
+            command(parameters=parameters, **others)
+
+        decorated: Callback = gather
+        for name, attributes in reversed(flags.items()):
+            decorated = click.option(f"--{name.replace('_', '-')}", **attributes)(decorated)
+        return decorated
+
+    return decorate
+
+
+def note(text: str) -> None:
+    """Standard output is for answers alone."""
+    click.secho(text, err=True, dim=True)

@@ -1,0 +1,32 @@
+from click.testing import CliRunner
+
+from shoal_launcher.commands.client import chat, generate
+from shoal_proto import generation_pb2 as pb
+
+
+def run(command, server, *arguments, stdin=None):
+    arguments = [*arguments, "--server", server.address]
+    return CliRunner().invoke(command, arguments, input=stdin, catch_exceptions=False)
+
+
+def test_generate_sends_only_the_flags_that_are_set(stand_in):
+    result = run(generate, stand_in, "hi", "--temperature", "0", "--stop", "a", "--stop", "b")
+    assert (result.exit_code, result.stdout) == (0, "HI\n")
+    expected = pb.Parameters(max_new_tokens=256, temperature=0, stop=["a", "b"])
+    assert stand_in.requests[0].parameters == expected
+
+
+def test_generate_reads_standard_input(stand_in):
+    assert run(generate, stand_in, "--system", "s", stdin="a\nb\n").stdout == "SYSTEM:S USER:A\nB\n"
+
+
+def test_an_error_is_one_line(stand_in):
+    result = run(generate, stand_in, "!INVALID_ARGUMENT")
+    assert (result.exit_code, result.stdout, result.stderr) == (1, "", "Error: as asked\n")
+
+
+def test_chat_remembers_until_it_is_cleared(stand_in):
+    result = run(chat, stand_in, stdin="a\n\nb\n/help\n/clear\nc\n/exit\nd\n")
+    assert result.exit_code == 0
+    assert stand_in.prompts == ["user:a", "user:a assistant:USER:A user:b", "user:c"]
+    assert stand_in.requests[0].parameters.truncate == 75
