@@ -1,0 +1,167 @@
+"""Reads the whole input once, before any work, into a temporary database.
+
+That finds every reason to stop while nothing is yet at stake, counts and fingerprints the rows,
+frees the job from a file that changes under it, and lets standard input be read twice. It is on
+disk so that memory stays flat.
+
+Invariants: ids are unique, and the digest depends on what rows mean, not on how they were saved.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import sqlite3
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from shoal._batch import BatchError
+from shoal._batch.json_reader import first_line, read_json
+from shoal._batch.rows import Interpreter, Row
+from shoal._batch.source import Record, Source
+from shoal._batch.table_reader import clean, find_header, read_table
+
+_FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
+_LOOKS_LIKE_JSON = re.compile(r'\{\s*("|$)|\[\s*([{"]|\]?$)')
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    format: str | None = None  # text, json, jsonl, csv or tsv
+    encoding: str | None = None
+    column: str | None = None
+    id_column: str | None = None
+
+
+class Rows:
+    def __init__(self, database: sqlite3.Connection, rows: Iterator[Row]) -> None:
+        self._database = database
+        self.count = 0
+        self.notes: list[str] = []
+        self.has_ids = False
+        database.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, id UNIQUE, line, fields)")
+        digest, usable = hashlib.sha256(), False
+        for row in rows:
+            self.count += 1
+            self.has_ids |= row.id is not None
+            usable |= row.error is None
+            meaning = [row.id, row.prompt, row.parameters, row.model]
+            digest.update(json.dumps(meaning, sort_keys=True).encode() + b"\n")
+            self._insert(row, json.dumps([*meaning, row.error]))
+        self.digest = digest.hexdigest()
+        if not self.count:
+            raise BatchError("the input has no prompts")
+        if not usable:
+            first = next(iter(self))
+            raise BatchError(f"no row can be used. Line {first.line}: {first.error}")
+
+    def __iter__(self) -> Iterator[Row]:
+        query = "SELECT number, line, fields FROM rows ORDER BY number"
+        for number, line, fields in self._database.execute(query):
+            row = Row(line, *json.loads(fields))
+            if row.id is None:
+                row.id = self._made_up_id(number)
+            yield row
+
+    def _insert(self, row: Row, fields: str) -> None:
+        key = None if row.id is None else _key(row.id)
+        try:
+            self._database.execute(
+                "INSERT INTO rows VALUES (?, ?, ?, ?)", (self.count, key, row.line, fields)
+            )
+        except sqlite3.IntegrityError:
+            raise BatchError(
+                f"lines {self._line_of(row.id)} and {row.line} both have the id {row.id!r}. Make "
+                "the ids unique, or choose another field with --id-column"
+            ) from None
+
+    def _made_up_id(self, number: int) -> str | int:
+        if not self.has_ids:
+            return number
+        made_up = f"row-{number}"
+        while self._line_of(made_up):
+            made_up += "+"
+        return made_up
+
+    def _line_of(self, row_id: object) -> int | None:
+        query = "SELECT line FROM rows WHERE id = ?"
+        found = self._database.execute(query, (_key(row_id),)).fetchone()
+        return int(found[0]) if found else None
+
+
+@contextmanager
+def read_rows(path: Path | None, options: InputOptions) -> Iterator[Rows]:
+    """None is standard input."""
+    interpreter = Interpreter(options.column, options.id_column)
+    database = sqlite3.connect("")  # a private file that vanishes with the process
+    try:
+        try:
+            with ExitStack() as stack:
+                source = Source(_open_seekable(path, stack), options.encoding)
+                suffix = path.suffix.lower() if path else ""
+                records = _records(source, suffix, options, interpreter.prompt_fields)
+                rows = Rows(database, map(interpreter.row, records))
+        except (OSError, sqlite3.OperationalError) as error:
+            raise BatchError(
+                f"cannot read the input into a temporary file: {error}. "
+                "If the disk is full, set TMPDIR to another"
+            ) from None
+        if options.id_column and not rows.has_ids:
+            raise BatchError(f"no row has the field {options.id_column!r} that --id-column names")
+        for label, names in ("Parameters", interpreter.used), ("Ignored", interpreter.ignored):
+            if names:
+                rows.notes.append(f"{label} in the input: {', '.join(sorted(names))}")
+        yield rows
+    finally:
+        database.close()
+
+
+def _open_seekable(path: Path | None, stack: ExitStack) -> BinaryIO:
+    file = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
+    if path and file.seekable():
+        return file
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(file, copy)
+    copy.seek(0)
+    return copy
+
+
+def _records(
+    source: Source, suffix: str, options: InputOptions, prompt_fields: tuple[str, ...]
+) -> Iterator[Record]:
+    match options.format or _FORMATS.get(suffix) or _sniff(source, options, prompt_fields):
+        case "json" | "jsonl":
+            return read_json(source)
+        case "csv" | "tsv":
+            return read_table(source, prompt_fields)
+    return (Record(number, text) for number, line in source.lines() if (text := clean(line)))
+
+
+def _sniff(source: Source, options: InputOptions, prompt_fields: tuple[str, ...]) -> str:
+    if _LOOKS_LIKE_JSON.match(first_line(source)):
+        return "json"
+    if options.column:
+        return "csv"
+    header = find_header(source, prompt_fields)
+    if header is None:
+        return "text"
+    if (
+        header.line == 1
+        and len(header.names) > 1
+        and (header.separator == "\t" or "id" in header.names)
+    ):
+        return "csv"
+    raise BatchError(
+        f"line {header.line} may be a prompt or a table's header. "
+        "Say which with --format text or --format csv"
+    )
+
+
+def _key(row_id: object) -> str:
+    """1 and "1" are one id, since most tools that read the output would merge them."""
+    return ascii(str(row_id))

@@ -1,0 +1,102 @@
+"""Turns the input's bytes into numbered lines of text."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from shoal._batch import BatchError
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+# Stands for bytes that the encoding does not allow. Like any lone surrogate, it fails its row.
+_UNDECODABLE = "\udcff"
+codecs.register_error("shoal.mark", lambda error: (_UNDECODABLE, error.end))
+
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a spreadsheet or a zip archive: save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document: save it as CSV",
+    b"PAR1\x15": "a Parquet file: convert it to JSON Lines",
+    b"\x1f\x8b": "compressed: pipe it through zcat",
+    b"{\\rtf": "rich text: save it as plain text",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """What a reader found at a line: a prompt or named fields, and maybe something wrong."""
+
+    line: int
+    value: object = None
+    error: str | None = None
+
+
+class Source:
+    """A seekable file that can be read from its start any number of times.
+
+    Every kind of line end reads as a line feed. Bytes that are not UTF-8 leave the encoding in
+    doubt, which stops the job; once the encoding is named they spoil only their own row.
+    """
+
+    def __init__(self, file: BinaryIO, encoding: str | None) -> None:
+        start = file.read(4096)
+        for signature, what in _NOT_TEXT.items():
+            if start.startswith(signature):
+                raise BatchError(f"the input is {what}")
+        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+        self._guessed = not (marked or encoding)
+        self._encoding = marked or encoding or _guess_encoding(start)
+        try:
+            self._text = io.TextIOWrapper(file, self._encoding, errors="shoal.mark")
+        except LookupError:
+            raise BatchError(f"--encoding {encoding} is unknown: try utf-8 or cp1252") from None
+
+    def pieces(self, size: int) -> Iterator[tuple[int, str]]:
+        """Each line with its number, in pieces if it is longer than `size`."""
+        self._text.seek(0)
+        number, at_start = 1, True
+        while piece := self._read(size):
+            if self._guessed and _UNDECODABLE in piece:
+                raise BatchError(
+                    f"line {number} is not valid {self._encoding.upper()}, so the encoding is "
+                    "in doubt. Name it with --encoding: Excel and Windows often write cp1252"
+                )
+            # Files that were joined with `cat` have a byte-order mark at each seam.
+            yield number, piece.lstrip("\ufeff") if at_start else piece
+            at_start = piece.endswith("\n")
+            number += at_start
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        for number, line in self.pieces(MAX_ROW_CHARACTERS):
+            if len(line) == MAX_ROW_CHARACTERS:
+                raise too_long(number)
+            yield number, line
+
+    def _read(self, size: int) -> str:
+        try:
+            return self._text.readline(size)
+        except UnicodeError as error:  # a codec's refusal of the whole file
+            raise BatchError(f"the input is not {self._encoding}: {error}") from None
+
+
+def too_long(line: int) -> BatchError:
+    return BatchError(f"the row at line {line} exceeds {MAX_ROW_CHARACTERS:,} characters")
+
+
+def _guess_encoding(start: bytes) -> str:
+    """Without a mark, UTF-16 shows as a zero in the same half of every space and line end."""
+    pairs = [start[at : at + 2] for at in range(0, len(start) - 1, 2)]
+    separators = sum(start.count(byte) for byte in b" \n\r")
+    for encoding in ("utf-16-le", "utf-16-be"):
+        wide = sum(pairs.count(character.encode(encoding)) for character in " \n\r")
+        zeros = start[encoding == "utf-16-le" :: 2].count(0)
+        if 2 * wide > separators or 2 * zeros > len(pairs) > 1:
+            return encoding
+    return "utf-8"

@@ -1,0 +1,131 @@
+"""Reads CSV and TSV as spreadsheets and people write them.
+
+The header is the row that names the prompt's column, and the separator is the one that makes it
+do so. Whatever stands above it is a title.
+"""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from shoal._batch import BatchError
+from shoal._batch.source import MAX_ROW_CHARACTERS, Record, Source
+
+_SEARCHED_LINES = 50
+_SEPARATORS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # a separator that separates nothing
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    names: list[str]
+
+
+def field_name(name: str) -> str:
+    """Makes "Max new tokens " and "max_new_tokens" the same name."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def clean(text: str) -> str:
+    """Removes the differences that editors add unseen: outer spaces, and how accents are stored."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def find_header(source: Source, wanted: Collection[str]) -> Header | None:
+    lines = [(number, line) for number, line in _top(source) if line.strip(_SEPARATORS + " \n")]
+    headers = [_as_header(number, line, wanted) for number, line in lines]
+    for header, following in zip(headers, [*headers[1:], None], strict=False):
+        if header:
+            is_title = following and len(header.names) == 1 and len(following.names) > 1
+            return following if is_title else header
+    return None
+
+
+def read_table(source: Source, wanted: Collection[str]) -> Iterator[Record]:
+    header = find_header(source, wanted)
+    if header is None:
+        top = (line.strip() for _, line in _top(source))
+        widest = max(top, key=lambda line: sum(map(line.count, _SEPARATORS)) > 0, default="")
+        raise BatchError(
+            f"no column is named {' or '.join(wanted)}: the table begins {widest[:200]!r}. "
+            "Name the prompts' column with --column, or pass --format text if there is no header"
+        )
+    for line, cells in _split_rows(source, header):
+        if cells is None:
+            yield Record(line, error='a quote inside a quoted cell must be doubled: ""')
+            continue
+        cells = _without_padding([clean(cell) for cell in cells])
+        if not cells or cells == ["```"] or _repeats(header, cells):
+            continue
+        error = None
+        if len(cells) > len(header.names):
+            error = (
+                f"has {len(cells)} cells but the header has {len(header.names)}: "
+                f"put quotes around a cell that contains {header.separator!r}"
+            )
+            del cells[1:]  # the others may have slipped into the wrong columns
+        named = zip(header.names, cells, strict=False)
+        yield Record(line, tuple((name, cell) for name, cell in named if cell), error)
+
+
+def _top(source: Source) -> list[tuple[int, str]]:
+    return list(islice(source.pieces(2**16), _SEARCHED_LINES))
+
+
+def _as_header(number: int, line: str, wanted: Collection[str]) -> Header | None:
+    found = []
+    for separator in _SEPARATORS:
+        cells = next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
+        names = [field_name(cell) for cell in cells]
+        if any(name in wanted for name in names):
+            separates = separator if len(names) > 1 else _ONE_COLUMN
+            found.append(Header(number, separates, _without_padding(names)))
+    return max(found, key=lambda header: len(header.names), default=None)
+
+
+def _split_rows(source: Source, header: Header) -> Iterator[tuple[int, list[str] | None]]:
+    """Each row below the header with its first line. None stands for broken quoting."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    taken: list[tuple[int, str]] = []
+
+    def lines() -> Iterator[str]:
+        for numbered in islice(source.lines(), header.line, None):
+            taken.append(numbered)
+            yield numbered[1]
+
+    reader = csv.reader(lines(), delimiter=header.separator, skipinitialspace=True, strict=True)
+    while True:
+        taken.clear()
+        cells: list[str] | None
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            if len(taken) > 1:
+                raise BatchError(
+                    f"line {taken[0][0]} opens a quote that is not closed where a cell ends, so "
+                    "the rows below are in doubt. Quote the whole cell, and double each quote in it"
+                ) from None
+            # Without commas to protect, people write quotes as they are: "Hello" she said.
+            literal = header.separator in ("\t", _ONE_COLUMN)
+            cells = taken[0][1].split(header.separator) if literal else None
+        yield taken[0][0], cells
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Whether this is the header again, as in files that were joined."""
+    return len(cells) == len(header.names) > 1 and all(
+        field_name(cell) == name for cell, name in zip(cells, header.names, strict=True)
+    )
+
+
+def _without_padding(cells: list[str]) -> list[str]:
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
