@@ -1,0 +1,167 @@
+"""Sends one round of requests to one server, and times each token's arrival.
+
+The driver may share its cores with the server. So each client is a thread that sleeps in a socket
+read, only notes the time when it wakes, and parses nothing until the round is over.
+"""
+
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any
+from urllib.parse import urlsplit
+
+from shoal._bench import BenchError
+
+Body = dict[str, Any]
+_Reads = list[tuple[float, bytes]]  # what came, and how many seconds after its request
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    url: str  # without /v1
+    model: str | None
+    api_key: str | None = field(repr=False)
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    arrivals: list[float]  # seconds from the request's start to each piece of text
+    new_tokens: int
+    prompt_tokens: int | None  # if the server says
+
+
+def parse_servers(
+    specs: Sequence[str], model: str | None, api_key: str | None, timeout: float
+) -> list[Server]:
+    """Each is [NAME=]URL, where a URL may be HOST:PORT or a port on this machine."""
+    servers = []
+    for spec in specs:
+        name, _, address = spec.rpartition("=")
+        url = f"127.0.0.1:{address}" if address.isdigit() else address
+        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise BenchError(f"{spec!r} is not a server: write 3000, or name=http://host:8000")
+        servers.append(Server(name or parts.netloc, url, model, api_key, timeout))
+    if len({server.name for server in servers}) < len(servers):
+        raise BenchError("two servers have the same name: tell them apart, as in a=3000 b=3000")
+    return servers
+
+
+def with_model(server: Server) -> Server:
+    """Asks the server for its model's name, if none was given. Not every server can say."""
+    if server.model:
+        return server
+    with _exchange(server, "/v1/models", None) as response:
+        listing = response.read(2**20)
+    try:
+        return replace(server, model=str(json.loads(listing)["data"][0]["id"]))
+    except (ValueError, LookupError, TypeError):
+        return server
+
+
+def run_round(server: Server, bodies: Sequence[Body], clients: int) -> tuple[float, list[Answer]]:
+    """The wall time, and the answers in the order of `bodies`."""
+    named = {"model": server.model} if server.model else {}
+    pending = list(enumerate(json.dumps(body | named).encode() for body in bodies))[::-1]
+    lock = threading.Lock()
+    finished: SimpleQueue[tuple[int, _Reads] | Exception] = SimpleQueue()
+
+    def take() -> tuple[int, bytes] | None:
+        with lock:
+            return pending.pop() if pending else None
+
+    def client() -> None:
+        try:
+            for index, payload in iter(take, None):
+                finished.put((index, _stream(server, payload)))
+        except Exception as error:
+            finished.put(error)
+
+    started, streams = perf_counter(), dict[int, _Reads]()
+    try:
+        for _ in range(clients):
+            threading.Thread(target=client, daemon=True).start()
+        while len(streams) < len(bodies):
+            if isinstance(outcome := finished.get(), Exception):
+                raise outcome
+            streams[outcome[0]] = outcome[1]
+    finally:
+        with lock:
+            pending.clear()
+    seconds = perf_counter() - started
+    return seconds, [_answer(server, streams[at], body) for at, body in enumerate(bodies)]
+
+
+@contextmanager
+def _exchange(server: Server, route: str, payload: bytes | None) -> Iterator[HTTPResponse]:
+    url = urlsplit(server.url)
+    headers = {"Content-Type": "application/json", "Connection": "close"}
+    if server.api_key:
+        headers["Authorization"] = f"Bearer {server.api_key}"
+    connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+    try:
+        with closing(connect(url.netloc, timeout=server.timeout)) as connection:
+            connection.request("POST" if payload else "GET", url.path + route, payload, headers)
+            with connection.getresponse() as response:
+                yield response
+    except TimeoutError:
+        raise BenchError(f"{server.name} was silent for {server.timeout:g} s (--timeout)") from None
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "strerror", None) or type(error).__name__
+        raise BenchError(
+            f"{server.url}{route} failed: {reason}. Is the server up, and this its HTTP port?"
+        ) from None
+
+
+def _stream(server: Server, payload: bytes) -> _Reads:
+    started, reads = perf_counter(), []
+    with _exchange(server, "/v1/completions", payload) as response:
+        if response.status != 200:
+            text = response.read(500).decode(errors="replace")
+            raise BenchError(f"{server.name} answered {response.status} {response.reason}: {text}")
+        while data := response.read1(2**16):
+            reads.append((perf_counter() - started, data))
+    return reads
+
+
+def _events(reads: _Reads) -> Iterator[tuple[float, Any]]:
+    rest = b""
+    for seconds, data in reads:
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            name, _, value = line.partition(b":")
+            if name == b"data" and value.strip() != b"[DONE]":
+                yield seconds, json.loads(value)
+
+
+def _answer(server: Server, reads: _Reads, body: Body) -> Answer:
+    arrivals, usage = [], dict[str, Any]()
+    try:
+        for seconds, event in _events(reads):
+            if event.get("error"):
+                raise BenchError(f"{server.name} failed a request: {event['error']}")
+            usage = event.get("usage") or usage
+            if event.get("choices"):
+                arrivals.append(seconds)
+        counted = usage.get("completion_tokens")
+    except (ValueError, AttributeError):
+        raise BenchError(f"{server.name} sent an event that is not a JSON object") from None
+    if counted != body["max_tokens"] or not arrivals:
+        raise BenchError(
+            f"{server.name} was asked for {body['max_tokens']} tokens, and its usage says "
+            f"{counted}. A server must stream, honour ignore_eos and report usage to be measured"
+        )
+    # Some servers close with an event that has a finish reason and no token.
+    return Answer(arrivals[:counted], counted, usage.get("prompt_tokens"))

@@ -1,0 +1,74 @@
+"""What is sent. A workload has the same lengths in every round, and new words."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+# After a space, each of these is one token in any common vocabulary: no tokenizer is needed.
+_COMMON_WORDS = """
+    about after again against air all also always animal answer area around back base because been
+    before begin being best better between big black body book both boy build call came car care
+    case change child city class close cold come common could country course cover cross cut dark
+    day deep develop different direct does done door down draw during each early earth east end
+    enough even ever every example eye face fact fall family far fast father feel few field find
+    fire first fish five follow food foot force form found four free friend from front full game
+    give good great green ground group grow half hand happen hard have head hear heat help here high
+    hold home horse hour house idea important inside island just keep kind king know land large last
+    late lead learn leave left letter life light line list little live long look love low machine
+    main make many map mark may mean measure might mind minute money more morning most mother move
+    much music must name near need never new next night north note nothing number object often old
+    only open order other over own page paper part pass people person picture piece place plan plant
+    play point power press problem product question quick read real record red rest right river road
+    rock room round rule run same school science sea second see self sentence serve ship short
+    should show side simple since size small song sound south space special stand star start state
+    step still stop story street strong study such sun system table take talk teach tell test than
+    that their them then there these thing think those three through time together top town travel
+    tree true turn under unit until use very voice walk want war watch water way week well west
+    where which while white whole wind with wood word work world would write year young
+"""
+WORDS = _COMMON_WORDS.split()
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    clients: int
+    requests: int
+    prompt_tokens: tuple[int, int]  # least and most, after the shared ones
+    new_tokens: tuple[int, int]
+    shared_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float | None = None
+
+    def bodies(self) -> list[dict[str, Any]]:
+        """One round's requests. No earlier round can have left their prefixes in a cache."""
+        sizes = random.Random(0)
+        prefix = _words(self.shared_tokens)
+        common = {
+            "temperature": self.temperature,
+            **({"top_p": self.top_p} if self.top_p else {}),
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        lengths = [
+            (sizes.randint(*self.prompt_tokens), sizes.randint(*self.new_tokens))
+            for _ in range(self.requests)
+        ]
+        return [{"prompt": prefix + _words(own), "max_tokens": n, **common} for own, n in lengths]
+
+
+WARM_UP = Workload("warm-up", 2, 2, (16, 16), (8, 8))
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", 1, 2, (32, 32), (128, 128)),
+        Workload("chat", 16, 32, (32, 256), (32, 96), temperature=0.8, top_p=0.95),
+        Workload("long", 1, 1, (2048, 2048), (32, 32)),
+        Workload("prefix", 8, 16, (32, 64), (32, 32), shared_tokens=1024),
+    )
+}
+
+
+def _words(count: int) -> str:
+    return "".join(f" {word}" for word in random.choices(WORDS, k=count))

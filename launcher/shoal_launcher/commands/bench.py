@@ -1,0 +1,127 @@
+"""`shoal bench`: its flags, and the order in which it measures and reports."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shoal_launcher.commands.client_options import api_key_option, note
+
+if TYPE_CHECKING:
+    from shoal._bench.workloads import Workload
+
+_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+_PICTURES = (".png", ".svg", ".pdf")
+_MOST_CLIENTS = 4096
+
+
+def _span(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([1-9][0-9]{0,6})(?:-([1-9][0-9]{0,6}))?", text)
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise click.BadParameter(f"{text!r} is not a count like 128, or a range like 32-256")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _counts(_context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
+    clients = click.IntRange(1, _MOST_CLIENTS)
+    return [clients(part, option) for part in text.split(",")] if text else []
+
+
+@click.command()
+@click.argument("servers", nargs=-1, metavar="[[NAME=]URL]...")
+@click.option(
+    "--workloads",
+    metavar="NAMES",
+    help="Some of single,chat,long,prefix.  [default: all four, or chat if a size is given]",
+)
+@click.option("--concurrency", metavar="N,...", callback=_counts, help="Clients at once.")
+@click.option("--requests", type=click.IntRange(min=1), help="In each round.")
+@click.option("--prompt-tokens", metavar="N[-M]", callback=_span, help="Each request's own.")
+@click.option("--new-tokens", metavar="N[-M]", callback=_span, help="Generated for each request.")
+@click.option("--shared-tokens", type=click.IntRange(min=0), help="A prefix common to a round.")
+@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option("--model", help="The model's name in requests.  [default: each server's first]")
+@api_key_option
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=300,
+    show_default=True,
+    help="Seconds of silence after which a server is given up.",
+)
+@click.option("--json", "json_path", type=_NEW_FILE, help="Write the figures of every round here.")
+@click.option("--plot", type=_NEW_FILE, help="Draw throughput against latency: .png, .svg or .pdf.")
+def bench(
+    servers: tuple[str, ...],
+    workloads: str | None,
+    concurrency: list[int],
+    rounds: int,
+    model: str | None,
+    api_key: str | None,
+    timeout: float,
+    json_path: Path | None,
+    plot: Path | None,
+    **sizes: Any,
+) -> None:
+    """Measure a running server, or race several.
+
+    Streams /v1/completions from any OpenAI-style server that honours ignore_eos. A URL may be just
+    a port on this machine; the default is 3000. Several servers take turns, round by round, and
+    "ratio" is the first one's speed over each other's.
+    """
+    from shoal._bench import BenchError, report
+    from shoal._bench.driver import parse_servers
+    from shoal._bench.race import race
+
+    _check_outputs(json_path, plot)
+    chosen = _choose(workloads, concurrency, {k: v for k, v in sizes.items() if v is not None})
+    results = []
+    try:
+        rivals = parse_servers(servers or ("3000",), model, api_key, timeout)
+        for result in race(rivals, chosen, rounds, note):
+            results.append(result)
+    except BenchError as error:
+        raise click.ClickException(str(error)) from None
+    finally:
+        if results:  # what was measured outlives a later failure
+            report.print_table(results)
+            if json_path:
+                json_path.write_text(json.dumps(report.to_json(results), indent=2) + "\n")
+            if plot:
+                report.draw(results, plot)
+
+
+def _check_outputs(json_path: Path | None, plot: Path | None) -> None:
+    for path in filter(None, (json_path, plot)):
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise click.UsageError(f"cannot write {path}: its folder is missing or read-only")
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise click.UsageError(f"--plot is {plot}: it must end in {', '.join(_PICTURES)}")
+    if plot and importlib.util.find_spec("matplotlib") is None:
+        raise click.UsageError("--plot needs matplotlib: install Shoal with its [plot] extra")
+
+
+def _choose(names: str | None, concurrency: list[int], sizes: dict[str, Any]) -> list["Workload"]:
+    from shoal._bench.workloads import WORKLOADS
+
+    default = "chat" if sizes or concurrency else ",".join(WORKLOADS)
+    chosen = []
+    for name in (names or default).replace(" ", "").split(","):
+        if name not in WORKLOADS:
+            raise click.UsageError(f"{name!r} is not a workload. These are: {', '.join(WORKLOADS)}")
+        loads: list[dict[str, Any]] = [
+            {"clients": n, "requests": max(4, 2 * n)} for n in concurrency
+        ]
+        for load in loads or [{}]:
+            workload = dataclasses.replace(WORKLOADS[name], **(load | sizes))
+            label = name if workload == WORKLOADS[name] else f"{name}*"
+            clients = min(workload.clients, workload.requests)
+            chosen.append(dataclasses.replace(workload, name=label, clients=clients))
+    return chosen
