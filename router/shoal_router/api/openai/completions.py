@@ -56,7 +56,7 @@ async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
     """Continues a prompt, or each of a list. A list waits for room, and is never refused for it."""
     prompts, n, candidates = body.prompts(), body.n or 1, _candidates(call, body)
     prepared = await _prepare(call, body, prompts, candidates)
-    echoes = [await _echo(call, each) if body.echo else "" for each in prompts]
+    echoes = [await _echo(call, each) if body.echo else "" for each in prepared[::candidates]]
     writers = [_Writer(body, i, echoes[i // n]) for i in range(len(prompts) * n)]
     jobs: Sequence[Job] = prepared if len(prompts) > 1 else await call.admit(prepared)
 
@@ -127,11 +127,12 @@ async def _prepare(
     return prepared
 
 
-async def _echo(call: Call, prompt: str | list[int]) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    decode = call.engine.tokenizer.pretrained.backend_tokenizer.decode
-    return str(await asyncio.to_thread(decode, prompt, skip_special_tokens=False))
+async def _echo(call: Call, prepared: Prepared) -> str:
+    """The prompt as the model reads it."""
+    if isinstance(prepared.request.prompt, str) and prepared.request.truncate is None:
+        return prepared.request.prompt
+    decode = call.engine.tokenizer.backend.decode
+    return str(await asyncio.to_thread(decode, prepared.token_ids, skip_special_tokens=False))
 
 
 class _Writer:
@@ -144,32 +145,40 @@ class _Writer:
         self._offset = 0
 
     def piece(self, event: Event) -> CompletionChoice:
-        tokens = (*event.prefill, event.token) if event.token else event.prefill
-        return self._choice(event.text, tokens, event.finish)
+        tokens = (event.token,) if event.token else ()
+        return self._choice(event.text, event.prefill, tokens, event.finish)
 
     def whole(self, answer: Answer) -> CompletionChoice:
-        return self._choice(answer.text, (*answer.prefill, *answer.tokens), answer.finish)
+        return self._choice(answer.text, answer.prefill, answer.tokens, answer.finish)
 
     def _choice(
-        self, text: str, tokens: Sequence[Token], finish: Finish | None
+        self, text: str, prefill: Sequence[Token], tokens: Sequence[Token], finish: Finish | None
     ) -> CompletionChoice:
         echo, self._echo = self._echo, ""
         return {
             "index": self._index,
             "text": echo + text,
-            "logprobs": self._logprobs(tokens) if self._with_logprobs else None,
+            "logprobs": self._logprobs(echo, prefill, tokens) if self._with_logprobs else None,
             "finish_reason": reason_of(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: Sequence[Token]) -> CompletionLogprobs:
-        offsets = []
+    def _logprobs(
+        self, echo: str, prefill: Sequence[Token], tokens: Sequence[Token]
+    ) -> CompletionLogprobs:
+        offsets, in_echo = [], 0
+        for token in prefill:
+            offsets.append(in_echo)
+            if not token.special or echo.startswith(token.text, in_echo):  # an added BOS is not
+                in_echo += len(token.text)
+        self._offset += len(echo)
         for token in tokens:
             offsets.append(self._offset)
             self._offset += 0 if token.special else len(token.text)
+        listed = (*prefill, *tokens)
         return {
-            "tokens": [token.text for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [_top(token) for token in tokens],
+            "tokens": [token.text for token in listed],
+            "token_logprobs": [token.logprob for token in listed],
+            "top_logprobs": [_top(token) for token in listed],
             "text_offset": offsets,
         }
 
