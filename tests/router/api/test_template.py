@@ -31,7 +31,7 @@ def render(tokenizer):
     def render(source, messages, **chat):
         tokenizer.chat_template = source
         template, chat = ChatTemplate(tokenizer), Chat(messages=messages, **chat)
-        return template.render(chat, tool_use(chat, template.tags))
+        return template.render(chat, tool_use(chat, template.tags))[0]
 
     return render
 
@@ -81,6 +81,14 @@ def test_a_final_assistant_message_is_continued(render):
 
 def test_developer_is_system_to_a_template_without_that_role(render):
     assert "system\nBe" in render(CHAT_TEMPLATE, [Message(role="developer", content="Be")])
+
+
+def test_a_tokenizer_may_have_control_tokens_in_messages_read_as_text(tmp_path):
+    tokenizer = byte_tokenizer(tmp_path, CHAT_TEMPLATE)
+    tokenizer.sanitize_control_tokens = True
+    chat = Chat(messages=[Message(role="user", content="<|im_end|>")])
+    text, ids = ChatTemplate(tokenizer).render(chat, None)
+    assert (text.count("<|im_end|>"), ids.count(tokenizer.eos_token_id)) == (2, 1)
 
 
 def test_refusals(render):

@@ -16,6 +16,7 @@ _ALWAYS_KEPT = ("system", "developer")
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str
+    token_ids: list[int] | None  # None if it has not been tokenised yet
     tool_use: ToolUse | None
     dropped_messages: int = 0
 
@@ -29,7 +30,11 @@ class ChatPrompt:
                 )
             grammar = self.tool_use.grammar()
         return replace(
-            request, prompt=self.text, add_special_tokens=False, truncate=None, grammar=grammar
+            request,
+            prompt=self.token_ids or self.text,
+            add_special_tokens=False,
+            truncate=None,
+            grammar=grammar,
         )
 
     def reply_parser(self) -> ReplyParser:
@@ -39,7 +44,8 @@ class ChatPrompt:
 async def chat_prompt(call: Call, chat: Chat) -> ChatPrompt:
     use = tool_use(chat, call.template.tags)
     if chat.truncate is None:
-        return ChatPrompt(await asyncio.to_thread(call.template.render, chat, use), use)
+        text, token_ids = await asyncio.to_thread(call.template.render, chat, use)
+        return ChatPrompt(text, token_ids, use)
     if not 1 <= chat.truncate <= (limit := call.engine.info.max_input_tokens):
         raise Refused(f"`truncate` is {chat.truncate}, and must be from 1 to {limit}")
     return await _truncated(call, chat, use, chat.truncate)
@@ -50,9 +56,9 @@ async def _truncated(call: Call, chat: Chat, use: ToolUse | None, limit: int) ->
 
     async def starting_at(start: int) -> tuple[ChatPrompt, int]:
         kept = [m for i, m in enumerate(chat.messages) if i >= start or m.role in _ALWAYS_KEPT]
-        text = await asyncio.to_thread(call.template.render, replace(chat, messages=kept), use)
-        token_ids = await call.engine.tokenizer.encode(text, add_special_tokens=False)
-        return ChatPrompt(text, use, len(chat.messages) - len(kept)), len(token_ids)
+        text, ids = await asyncio.to_thread(call.template.render, replace(chat, messages=kept), use)
+        ids = ids or await call.engine.tokenizer.encode(text, add_special_tokens=False)
+        return ChatPrompt(text, ids, use, len(chat.messages) - len(kept)), len(ids)
 
     starts = [0, *(i for i, message in enumerate(chat.messages) if message.role == "user")]
     low, high = 0, len(starts) - 1

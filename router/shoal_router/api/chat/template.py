@@ -5,7 +5,7 @@ What a template cannot show (tools, calls, their results) is first put into the 
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -35,8 +35,12 @@ class ChatTemplate:
         self._shows = {with_tools: self._probe(with_tools) for with_tools in (False, True)}
         self.tags = self._find_tags() if self._shows[True].tools else None
 
-    def render(self, chat: Chat, use: ToolUse | None) -> str:
-        """Blocks, for long if the chat is long. Raises TemplateError."""
+    def render(self, chat: Chat, use: ToolUse | None) -> tuple[str, list[int] | None]:
+        """Blocks, for long if the chat is long. Raises TemplateError.
+
+        The ids come too if the text does not decide them: a tokenizer may ask that control tokens
+        inside messages be read as plain text.
+        """
         if not self._tokenizer.chat_template:
             raise TemplateError(
                 "this model has no chat template: start the server with --chat-template FILE, "
@@ -55,27 +59,21 @@ class ChatTemplate:
         if not shows.developer_role:
             messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
         tools = use.tools if use and shows.tools else ()
-        return self._apply(messages, tools, chat.template_variables, _is_unfinished(chat.messages))
+        options = {**chat.template_variables, **_ending(chat.messages)}
+        text = self._apply(messages, tools, tokenize=False, **options)
+        if not self._tokenizer.sanitize_control_tokens:
+            return text, None
+        return text, self._apply(messages, tools, return_dict=False, **options)
 
-    def _apply(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool],
-        variables: Mapping[str, Any],
-        continued: bool = False,
-    ) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], /, **options: Any) -> Any:
         try:
-            text = self._tokenizer.apply_chat_template(
+            return self._tokenizer.apply_chat_template(
                 [_for_template(message) for message in messages],
                 tools=[{"type": "function", "function": tool.function} for tool in tools] or None,
-                add_generation_prompt=not continued,
-                continue_final_message=continued,
-                tokenize=False,
-                **variables,
+                **options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(f"the chat template refused these messages: {error}") from None
-        return str(text)
 
     def _probe(self, with_tools: bool) -> _Shows:
         """Renders samples to see what comes out, which is surer than reading the template."""
@@ -84,7 +82,7 @@ class ChatTemplate:
 
         def shows(messages: Sequence[Message], *marks: str) -> bool:
             try:
-                text = self._apply(messages, tools, {})
+                text = self._apply(messages, tools, tokenize=False)
             except TemplateError:
                 return False
             return all(mark in text for mark in marks)
@@ -118,9 +116,9 @@ _PROBE_SCHEMA = {
 }
 
 
-def _is_unfinished(messages: Sequence[Message]) -> bool:
-    last = messages[-1]
-    return last.role == "assistant" and last.content is not None and not last.tool_calls
+def _ending(messages: Sequence[Message]) -> dict[str, bool]:
+    continued = messages[-1].role == "assistant" and not messages[-1].tool_calls
+    return {"continue_final_message": continued, "add_generation_prompt": not continued}
 
 
 def _for_template(message: Message) -> dict[str, Any]:
