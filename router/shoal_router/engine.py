@@ -145,13 +145,16 @@ class Engine:
         """
         return await asyncio.shield(self._running)
 
-    async def drain(self, timeout: float) -> None:
-        """Refuses new work, and lets open generations end; those that do not get Unavailable."""
-        self._refusal = self._refusal or _STOPPING
-        # Nobody restarts the shards of a server that is stopping.
+    def stop_recovering(self) -> None:
+        """Call on a signal to stop: nobody will restart the shards, so no request should wait."""
         self._supervisor.restarts_left = 0
         if not self._supervisor.serving:
             self._stop(f"{_STOPPING} while its shards are down")
+
+    async def drain(self, timeout: float) -> None:
+        """Refuses new work, and lets open generations end; those that do not get Unavailable."""
+        self._refusal = self._refusal or _STOPPING
+        self.stop_recovering()
         self._idle.clear()
         if self._places.taken:
             with suppress(TimeoutError):
