@@ -4,6 +4,7 @@ A process with a parent never outlives it: the line closes however the parent di
 """
 
 import contextlib
+import ctypes
 import json
 import logging
 import os
@@ -34,6 +35,7 @@ class Parent:
         self._line = socket.socket(fileno=int(descriptor)) if descriptor else None
         if self._line:
             self._line.set_inheritable(False)
+            _thaw_when_parent_dies()
             threading.Thread(target=self._watch, args=[self._line], daemon=True).start()
 
     def tell(self, kind: str, **details: Any) -> bool:
@@ -55,6 +57,13 @@ class Parent:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
         os._exit(1)
+
+
+def _thaw_when_parent_dies() -> None:
+    """A stopped process cannot see its line close."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, ctypes.c_ulong(signal.SIGCONT))
 
 
 @contextlib.contextmanager

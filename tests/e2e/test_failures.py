@@ -118,7 +118,7 @@ def test_a_busy_server_is_healthy_and_sigterm_lets_it_finish(launch, faults):
 def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(launch, faults):
     port, grpc_port = free_ports(2)
     same_flags = ["--port", port, "--grpc-port", grpc_port]
-    first, second = launch(*same_flags), launch()
+    first, second = launch(*same_flags), launch(shards=1)
     footprints = [Footprint(server.wait_ready()) for server in (first, second)]
     assert footprints[0].folder != footprints[1].folder
     assert stat.S_IMODE(footprints[0].folder.stat().st_mode) == 0o700
@@ -126,6 +126,7 @@ def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(laun
     streams = [Stream(server).wait_tokens() for server in (first, second)]
 
     os.kill(first.shard_pids[1], signal.SIGSTOP)  # even this one must go
+    wait_until(lambda: psutil.Process(first.shard_pids[1]).status() == psutil.STATUS_STOPPED)
     os.kill(first.pid, signal.SIGKILL)
     footprints[0].wait_gone()
     assert streams[0].wait().cut

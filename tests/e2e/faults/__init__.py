@@ -116,4 +116,4 @@ class Footprint:
     def wait_gone(self, timeout=10):
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not self.remains(), timeout)
-        assert not self.remains()
+        assert not self.remains(), self.remains()
