@@ -21,6 +21,7 @@ RUN --mount=target=/source pip install --no-cache-dir "/source[otlp]"
 ENV PORT=80 \
     HF_HOME=/data \
     XDG_CACHE_HOME=/data/cache \
+    TRITON_CACHE_DIR=/data/cache/triton \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 80 81
 

@@ -1,6 +1,9 @@
 import json
+import os
 
 import pytest
+
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when it is first imported
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"

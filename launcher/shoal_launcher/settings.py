@@ -120,7 +120,8 @@ class HardwareSettings:
         SHARDS, FRACTION, "The share of each GPU's memory to use.",
     )] = 1.0
     cuda_graphs: Annotated[tuple[int, ...], Flag(
-        SHARDS, ListOf(COUNT), "Decode batch sizes to capture as CUDA graphs; 0 for none.",
+        SHARDS, ListOf(COUNT),
+        "Tokens in the steps to capture as CUDA graphs; sizes up to 512 are added. 0 for none.",
     )] = (1, 2, 4, 8, 16, 32)
 
 

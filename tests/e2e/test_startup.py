@@ -36,8 +36,8 @@ def fail_to_start(*flags, env=None):
             assert sockets not in " ".join(process.info["cmdline"] or [])
     assert done.returncode == 1
     assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
-    [line] = done.stderr.splitlines()
-    return line, done.stdout
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    return done.stderr.strip(), done.stdout
 
 
 def test_a_wrong_model_id(tmp_path):
