@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Self
 
 from shoal_router.admission import Places
@@ -65,7 +64,6 @@ class Engine:
         parameters = started.group.infos[0].parameters
         self._validator = Validator(config, info, parameters, started.text, workers)
         self._places = Places(config.max_concurrent_requests)
-        self._idle = asyncio.Event()
         self._refusal: str | None = None  # why nothing more is admitted
 
         warm = started.warm
@@ -76,7 +74,7 @@ class Engine:
             self.metrics,
             steps_in_flight=info.steps_in_flight,
             step_timeout=config.step_timeout,
-            on_end=lambda job: self._release(1, job.sequence.background),
+            on_end=lambda job: self._places.release(1, background=job.sequence.background),
         )
         self._supervisor = Supervisor(
             config, started, scheduler, self._batcher, self.metrics, on_shard_failure
@@ -122,20 +120,19 @@ class Engine:
             self._check_open()
             await self._places.take_background(len(prepared))
             if self._refusal:
-                self._release(len(prepared), background=True)
+                self._places.release(len(prepared), background=True)
             self._check_open()
         except RequestError as error:
             self.metrics.count_failure(error.error_type, len(prepared))
             raise
         except asyncio.CancelledError:
             self.metrics.count_failure("dropped", len(prepared))
-            self._release(0, background=True)
             raise
         return [self._start(each, background=True) for each in prepared]
 
     @property
     def healthy(self) -> bool:
-        """False while the shards are down or restarting, and once draining."""
+        """False while the shards are down or restarting, and once stopped."""
         return self._supervisor.serving and self._refusal is None
 
     async def wait_failed(self) -> RouterError:
@@ -149,21 +146,16 @@ class Engine:
         """Call on a signal to stop: nobody will restart the shards, so no request should wait."""
         self._supervisor.restarts_left = 0
         if not self._supervisor.serving:
-            self._stop(f"{_STOPPING} while its shards are down")
+            self.stop(f"{_STOPPING} while its shards are down")
 
-    async def drain(self, timeout: float) -> None:
-        """Refuses new work, and lets open generations end; those that do not get Unavailable."""
-        self._refusal = self._refusal or _STOPPING
-        self.stop_recovering()
-        self._idle.clear()
-        if self._places.taken:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), timeout)
-        self._stop(f"{_STOPPING}, and this request did not finish within {timeout:g} s")
+    def stop(self, reason: str) -> None:
+        """Ends every open generation with Unavailable(reason), and admits no more."""
+        self._refusal = self._refusal or reason
+        self._batcher.fail(Unavailable(reason))
 
     async def close(self) -> None:
         """Ends whatever is open and disconnects from the shards. Always call it last."""
-        self._stop(_STOPPING)
+        self.stop(_STOPPING)
         self._running.cancel()
         await asyncio.wait([self._running])
         await self._supervisor.close()
@@ -175,7 +167,7 @@ class Engine:
         except Exception as bug:  # no request may be left waiting for a loop that has gone
             logger.exception("The step loop failed")
             error = RouterError(f"the router failed: {bug!r}")
-        self._stop(str(error))
+        self.stop(str(error))
         return error
 
     def _start(self, prepared: Prepared, background: bool) -> Generation:
@@ -183,15 +175,6 @@ class Engine:
         self._batcher.add(job)
         return job.generation
 
-    def _release(self, count: int, background: bool) -> None:
-        self._places.release(count, background=background)
-        if not self._places.taken:
-            self._idle.set()
-
     def _check_open(self) -> None:
         if self._refusal:
             raise Unavailable(self._refusal)
-
-    def _stop(self, reason: str) -> None:
-        self._refusal = self._refusal or reason
-        self._batcher.fail(Unavailable(reason))

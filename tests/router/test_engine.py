@@ -333,31 +333,21 @@ async def test_background_work_waits_in_order_and_leaves_room():
 
 
 @on_loop
-async def test_draining_finishes_open_requests_and_refuses_others():
-    async with pretend_engine(max_concurrent_requests=1) as engine:
-        prepared = await prepare(engine, max_new_tokens=50)
+async def test_stopping_ends_open_and_waiting_requests():
+    shard = PretendShard()
+    async with pretend_engine(shard, max_concurrent_requests=1) as engine:
+        shard.gate.clear()
+        prepared = await prepare(engine)
         [generation] = engine.admit(prepared)
         waiting = [asyncio.create_task(engine.admit_background(prepared)) for _ in range(3)]
-        draining = asyncio.create_task(engine.drain(3600))
-        await until(lambda: not engine.healthy)
-        with pytest.raises(Unavailable, match="stopping"):
-            engine.admit(prepared)
-        await draining
-        assert len(await generation.collect()) == 50
-        for task in waiting:
-            with pytest.raises(Unavailable, match="stopping"):
-                await task
-
-
-@on_loop
-async def test_draining_gives_up_at_its_timeout():
-    shard = PretendShard()
-    async with pretend_engine(shard) as engine:
-        shard.gate.clear()
-        generation = await begin(engine)
-        await engine.drain(0.01)
-        with pytest.raises(Unavailable, match="did not finish"):
-            await generation.collect()
+        await until(lambda: shard.unanswered)
+        engine.stop("closing time")
+        assert not engine.healthy
+        for ending in (generation.collect(), begin(engine), *waiting):
+            with pytest.raises(Unavailable, match="closing time"):
+                await ending
+        shard.gate.set()
+        await assert_all_returned(engine, shard)
 
 
 @on_loop

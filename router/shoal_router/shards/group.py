@@ -58,10 +58,11 @@ class ShardGroup:
             await asyncio.wait([task, *self._watches], return_when=asyncio.FIRST_COMPLETED)
         finally:
             task.cancel()
+            await asyncio.wait([task])
         errors = {rank: each.result() for rank, each in enumerate(self._watches) if each.done()}
         overdue = None
         try:
-            if task.done():
+            if not task.cancelled():
                 return task.result()
         except _CallFailed as failed:
             if failed.rank not in errors or failed.error.code() != grpc.StatusCode.UNAVAILABLE:
