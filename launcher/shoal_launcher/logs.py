@@ -7,6 +7,7 @@ drive a terminal is escaped, and the lines of a traceback are indented behind a 
 import json
 import logging
 import os
+import sys
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
@@ -85,7 +86,9 @@ def parse_level(text: str) -> int:
 def configure(settings: Settings, role: str, rank: int | None) -> None:
     """Logs go to stdout, as TGI's do, except the CRITICAL line with which a command gives up."""
     formatter = (JsonFormatter if wants_json(settings) else TextFormatter)(role, rank)
-    ordinary, fatal = logging.StreamHandler(_claim_stdout()), logging.StreamHandler()
+    # The launcher's stdout stays as it is, for its children to inherit.
+    stdout = sys.stdout if role == "launcher" else _claim_stdout()
+    ordinary, fatal = logging.StreamHandler(stdout), logging.StreamHandler(sys.stderr)
     ordinary.addFilter(lambda record: record.levelno < logging.CRITICAL)
     fatal.setLevel(logging.CRITICAL)
     for handler in (ordinary, fatal):

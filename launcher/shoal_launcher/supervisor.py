@@ -97,8 +97,6 @@ class Supervisor:
                     failure = self._failure(report["rank"], report["reason"])
                 case Event("timeout") if dead:
                     failure = self._group.post_mortem(dead)
-                    if restarts == self._settings.max_shard_restarts:
-                        self._group.router.send_signal(signal.SIGTERM)
                 case _:
                     continue
             restarts += 1
@@ -108,7 +106,7 @@ class Supervisor:
     def _failure(self, rank: int, reason: str) -> str:
         """How a rank died if it has, since the router saw only a connection close."""
         shard = self._group.shards[rank]
-        if shard.wait(0.2) and (shard.status != 1 or shard.stderr_tail):
+        if shard.wait(0.2):
             return f"{self._group.post_mortem(shard)}; the router saw: {reason}"
         return f"shard rank {rank} failed: {reason}"
 
@@ -116,7 +114,9 @@ class Supervisor:
         self._group.kill_shards()
         limit = self._settings.max_shard_restarts
         if attempt > limit:
-            self._group.router.wait(GRACE_SECONDS)  # it is giving each open request its error
+            # The router may not know: it cannot count shards that died before it met them.
+            self._group.router.send_signal(signal.SIGTERM)
+            self._group.router.wait(GRACE_SECONDS)  # to give each open request its error
             raise LaunchError(failure)
         logger.warning("Restarting the shards (%d of %d): %s", attempt, limit, failure)
         self._group.start_shards()
