@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shoal_shard import gpu
 from shoal_shard.config import ShardConfig, StartupError
 
 _T = TypeVar("_T")
@@ -39,7 +40,7 @@ class Group:
         """Waits for the other ranks. The router notices a lost one long before the timeout here."""
         device = "cpu" if config.device == "cpu" else f"cuda:{config.device_index}"
         if config.device == "cuda":
-            torch.cuda.set_device(device)
+            gpu.select(config.device_index)
         try:
             if config.world_size > 1:
                 _rendezvous(config)
@@ -59,6 +60,11 @@ class Group:
             with self._collective():
                 dist.all_gather_object(values, value)
         return values
+
+    def any_problem(self, mine: str | None) -> str | None:
+        """The problem of the lowest rank that has one, so that all ranks can act on it alike."""
+        problems = enumerate(self.share(mine))
+        return next((f"on rank {rank}, {problem}" for rank, problem in problems if problem), None)
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         if self.size == 1:

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Iterable
 from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoal_proto import shard_pb2
+from shoal_shard import gpu
 from shoal_shard.batch import Batch
 from shoal_shard.inputs import InputBuffers
 from shoal_shard.models.base import Model
@@ -21,11 +23,24 @@ from shoal_shard.staging import Staging, download
 SCORING_ROWS = 64
 
 
+class _Clock(NamedTuple):
+    mark: Callable[[], Any]
+    seconds_between: Callable[[Any, Any], float]
+
+
+_CLOCKS = {
+    "cpu": _Clock(time.perf_counter, lambda start, end: end - start),
+    # The host only queues work. Reading this clock also waits for a step that returns nothing.
+    "cuda": _Clock(gpu.mark, gpu.seconds_between),
+}
+
+
 class Runner:
     def __init__(self, model: Model, sampler: Sampler, limits: shard_pb2.WarmupRequest) -> None:
         backend = model.backend
         self._model = model
         self._sampler = sampler
+        self._clock = _CLOCKS[backend.device.type]
         self._staging = Staging(_staging_words(limits, model.vocab_size), backend.device)
         self._table = SequenceTable(
             limits.max_rows, limits.max_sequence_tokens, backend.block_size, backend.device
@@ -44,7 +59,8 @@ class Runner:
         self, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence] = ()
     ) -> Callable[[], shard_pb2.StepResponse]:
         """Returns once the device has the work; the function returned waits for its results."""
-        started = time.perf_counter()
+        mark, seconds_between = self._clock
+        started = mark()
         plan = self._stage(step, new)
         batch = self._inputs.stage(plan.entries)
         sources = self._staging.put([draw.source for draw in plan.draws])
@@ -56,14 +72,15 @@ class Runner:
         hidden = self._model.forward(batch) if batch.adapters else self._compiled(batch)
         scores = [self._score(scoring, hidden) for scoring in plan.scorings]
         logits = self._model.logits(hidden.index_select(0, sources)) if plan.draws else None
-        computed = time.perf_counter()
+        computed = mark()
         drawn = [] if logits is None else sample(logits)
         wait = download([tensor for group in (drawn, *scores) for tensor in group])
-        timings = computed - started, time.perf_counter() - computed
+        sampled = mark()
 
         def finish() -> shard_pb2.StepResponse:
             response = shard_pb2.StepResponse(token_counts=[0] * len(plan.entries))
-            response.forward_seconds, response.sampling_seconds = timings
+            response.sampling_seconds = seconds_between(computed, sampled)
+            response.forward_seconds = seconds_between(started, computed)
             results = iter(wait())
             if drawn:
                 report_draws(response, plan.draws, list(islice(results, len(drawn))))

@@ -7,6 +7,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from shoal_shard import gpu
+
 
 class Staging:
     """Values are written on the host and read through device views, once `upload` has run.
@@ -61,11 +63,10 @@ def download(tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         return lambda: [tensor.numpy() for tensor in tensors]
     flat = [tensor.flatten() for tensor in tensors]
     words = torch.cat([x.view(torch.int32) if x.is_floating_point() else x.int() for x in flat])
-    host, arrived = words.to("cpu", non_blocking=True), torch.cuda.Event()
-    arrived.record()
+    host, arrived = words.to("cpu", non_blocking=True), gpu.mark()  # torch pins the copy
 
     def wait() -> list[np.ndarray]:
-        arrived.synchronize()
+        gpu.wait_for(arrived)
         parts = host.split([len(x) for x in flat])
         return [
             (part.view(torch.float32) if like.is_floating_point() else part)

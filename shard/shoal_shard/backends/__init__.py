@@ -1,5 +1,7 @@
 """Back ends: the operations that models and sampling are written in, once for each machine."""
 
+import logging
+from importlib import import_module
 from pkgutil import resolve_name
 
 import torch
@@ -8,11 +10,26 @@ from shoal_shard.backends.base import Backend
 from shoal_shard.config import ShardConfig, StartupError
 from shoal_shard.group import Group
 
+logger = logging.getLogger(__name__)
+
 # By name, so that only the one in use is imported.
 BACKENDS = {
     "reference": "shoal_shard.backends.reference:ReferenceBackend",
     "cpu": "shoal_shard.backends.cpu.backend:CpuBackend",
+    "cuda": "shoal_shard.backends.cuda.backend:CudaBackend",
 }
+
+
+def choose_dtype(config: ShardConfig, stored: torch.dtype | None) -> torch.dtype:
+    """--dtype, or else the checkpoint's. A GPU takes 16 bits, which its tensor cores need."""
+    if config.dtype:
+        named: torch.dtype = getattr(torch, config.dtype)
+        return named
+    if config.device == "cpu":
+        return stored or torch.float32
+    if stored == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.bfloat16  # it has float32's range, so no model overflows
 
 
 def create_backend(config: ShardConfig, group: Group, dtype: torch.dtype) -> Backend:
@@ -23,5 +40,18 @@ def create_backend(config: ShardConfig, group: Group, dtype: torch.dtype) -> Bac
         raise StartupError(f"the cpu back end needs --device cpu, not {config.device}")
     if config.quantize and name != "cpu":
         raise StartupError(f"--quantize {config.quantize} needs the cpu back end, not {name}")
+    if name == "cuda" and (problem := group.any_problem(_triton_problem())):
+        if config.backend == "cuda":
+            raise StartupError(problem)
+        logger.error("FALLING BACK to the reference back end, which is far slower: %s", problem)
+        name = "reference"
     backend: Backend = resolve_name(BACKENDS[name])(config, group, dtype)
     return backend
+
+
+def _triton_problem() -> str | None:
+    try:
+        import_module("triton")
+    except ImportError as error:
+        return f"the cuda back end needs Triton ({error}); run pip install 'shoal[cuda]'"
+    return None

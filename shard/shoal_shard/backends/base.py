@@ -97,6 +97,12 @@ class Backend(ABC):
         """
         return forward
 
+    def check_kernels(self, rehearse: Callable[[], None]) -> None:  # noqa: B027
+        """Before `compile`, on every rank: may try itself on made-up steps, and fall back."""
+
+    def check_compiled(self, rehearse: Callable[[int], None]) -> None:  # noqa: B027
+        """The same after `compile`, with a made-up step of any number of tokens."""
+
     # Layers
 
     @abstractmethod

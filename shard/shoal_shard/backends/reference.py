@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal_shard import machine
+from shoal_shard import gpu, machine
 from shoal_shard.backends.base import Activation, AttentionSpec, Backend, KVCache, Matrix, Norm
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
 from shoal_shard.group import Group
 from shoal_shard.sampling import noise
+
+_MOST_SCORES = 1 << 26  # held at once, so that a long chunk needs no more memory than a short one
 
 
 class ReferenceBackend(Backend):
@@ -28,8 +30,7 @@ class ReferenceBackend(Backend):
     def free_memory(self) -> int:
         if self.device.type == "cpu":
             return machine.cache_allowance(self.group.host_ranks)
-        free, total = torch.cuda.mem_get_info(self.device)
-        return int(0.95 * (free - total * (1 - self._memory_fraction)))
+        return gpu.free_memory(self._memory_fraction)
 
     def matrix(self, weight: Tensor, bias: Tensor | None, *, exact: bool = False) -> Matrix:
         data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -92,8 +93,11 @@ class ReferenceBackend(Backend):
         for row, start, count in batch.entries:
             blocks = batch.block_tables[row, : math.ceil((start + count) / self.block_size)]
             keys, values = (x[blocks].flatten(0, 1)[: start + count, kv_head] for x in cache)
-            tokens = slice(first, first + count)
-            out[tokens] = _attention(q[tokens], keys, values, spec)
+            piece = max(1, _MOST_SCORES // (spec.heads * len(keys)))
+            for done in range(0, count, piece):
+                upto = min(count, done + piece)
+                tokens, seen = slice(first + done, first + upto), slice(start + upto)
+                out[tokens] = _attention(q[tokens], keys[seen], values[seen], spec)
             first += count
         return out.flatten(1)
 

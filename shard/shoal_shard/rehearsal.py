@@ -1,0 +1,154 @@
+"""Made-up steps for warm-up. They depend on the limits alone, so every rank runs the same ones."""
+
+import time
+from collections.abc import Sequence
+from itertools import cycle
+
+from shoal_proto import shard_pb2
+from shoal_shard.models.base import Model
+from shoal_shard.runner import Runner
+from shoal_shard.sampling.processors import PARAMETERS
+
+_TIMED_TOKENS = {"cpu": 96, "cuda": 2048}
+_TIMED_CONTEXT = 2048
+# Between them: several tiles of queries, several splits of keys, and an entry of one token.
+_MIXED_LENGTHS = (150, 37, 3, 1)
+_MIXED_PARAMETERS = ({"top_p": 0.8}, {"top_k": 20}, {"typical_p": 0.8}, {})
+
+
+class _Script:
+    """The messages of one step."""
+
+    def __init__(self, model: Model, blocks: int) -> None:
+        self.step = shard_pb2.Step()
+        self.sequences: list[shard_pb2.NewSequence] = []
+        self._model = model
+        self._blocks = cycle(range(blocks))  # shared, if there are too few
+
+    def add(self, count: int, start: int = 0, drafts: int = 0) -> shard_pb2.NewSequence:
+        """A new sequence in the next row, whose entry computes its last `count` tokens."""
+        row, end, step = len(self.sequences), start + count, self.step
+        ids = [(7 * row + position) % self._model.vocab_size for position in range(end)]
+        self.sequences.append(shard_pb2.NewSequence(row=row, token_ids=ids, prompt_length=end))
+        step.MergeFrom(shard_pb2.Step(rows=[row], starts=[start], counts=[count], samples=[True]))
+        if drafts:
+            step.drafts.add(entry=row, token_ids=[0] * drafts)
+        for _ in range(0, end + drafts, self._model.backend.block_size):
+            step.block_rows.append(row)
+            step.block_ids.append(next(self._blocks))
+        return self.sequences[-1]
+
+
+class Rehearsal:
+    """Its steps use the first `blocks` blocks of the cache."""
+
+    def __init__(
+        self, runner: Runner, model: Model, limits: shard_pb2.WarmupRequest, adapters: Sequence[str]
+    ) -> None:
+        self._runner = runner
+        self._model = model
+        self._limits = limits
+        self._adapters = adapters
+        self._rows = min(limits.max_rows, limits.max_step_tokens)
+        self._timed_context = min(_TIMED_CONTEXT, limits.max_sequence_tokens)
+        tokens = max(limits.max_step_tokens, self._timed_context)
+        self.blocks = -(-tokens // model.backend.block_size) + limits.max_rows
+
+    def largest_step(self) -> None:
+        """Every row and every token of a step, and then every logits processor."""
+        limits = self._limits
+        self.step_of(limits.max_step_tokens)
+        script = self._script()
+        length = min(2, limits.max_step_tokens, limits.max_sequence_tokens)
+        _use_everything(script.add(length), script.step, biases=1, drafts=0, mask=b"\xff")
+        self._run(script)
+
+    def step_of(self, tokens: int) -> None:
+        """As many of these tokens as the rows and blocks hold, spread over as many rows as fit."""
+        rows, size = min(self._rows, tokens, self.blocks), self._model.backend.block_size
+        longest = min(self._limits.max_sequence_tokens, self.blocks // rows * size)
+        script = self._script()
+        for row in range(rows):
+            script.add(min(longest, (tokens + row) // rows))
+        self._run(script)
+
+    def mixed_steps(self) -> None:
+        """A few unlike prompts and then a decode of each, which between them use every kernel."""
+        limits, script = self._limits, self._script()
+        left = limits.max_step_tokens
+        for length, parameters in zip(_MIXED_LENGTHS[: self._rows], _MIXED_PARAMETERS, strict=False):
+            if length := min(length, left, max(1, limits.max_sequence_tokens - 1)):
+                left -= length
+                sequence = script.add(length)
+                if parameters:
+                    sequence.seed = length
+                    sequence.parameters.update(parameters)
+        # The decode computes each last token again, which needs no further block.
+        again = shard_pb2.Step(rows=script.step.rows, samples=script.step.samples)
+        again.starts.extend(count - 1 for count in script.step.counts)
+        again.counts.extend(1 for _ in script.sequences)
+        self._runner.step(script.step, script.sequences)()
+        if self._model.paged:
+            self._runner.step(again)()
+        self._runner.clear()
+
+    def worst_step(self) -> None:
+        """The step that takes the most memory.
+
+        It has every token, and as many draws as there can be, each with every processor. It scores
+        its prompts, uses the adapters, and has one entry at the end of the longest sequence.
+        """
+        limits, model, script = self._limits, self._model, self._script()
+        drafts = min(limits.max_draft_tokens, limits.max_step_tokens - 1)
+        drafts = min(drafts, limits.max_sequence_tokens - 1)
+        rows = min(limits.max_rows, limits.max_step_tokens // (1 + drafts))
+        longest = limits.max_sequence_tokens - drafts
+        spare = limits.max_step_tokens - rows * (1 + drafts)
+        mask = b"\xff" * -(-model.vocab_size // 8)
+        biases = min(limits.max_logit_bias, model.vocab_size)
+        for row, adapter in zip(range(rows), cycle([*self._adapters, ""]), strict=False):
+            count = min(1 + spare, longest)
+            spare -= count - 1
+            start = longest - count if row == rows - 1 and model.paged else 0
+            sequence = script.add(count, start, drafts)
+            sequence.adapter, sequence.processed_logprobs = adapter, row > 0
+            _use_everything(sequence, script.step, biases=biases, drafts=drafts, mask=mask)
+        self._run(script)
+
+    def time_steps(self) -> tuple[float, float, float]:
+        """The costs that WarmupResponse describes."""
+        context = self._timed_context
+        tokens = _TIMED_TOKENS[self._model.backend.device.type]
+        tokens = max(1, min(tokens, self._limits.max_step_tokens, context // 2))
+        single = min(self._time(1) for _ in range(3))
+        early = min(self._time(tokens) for _ in range(2))
+        start = context - tokens if self._model.paged else 0
+        late = self._time(tokens, start) if start else early
+        return single, early / tokens, max(0.0, late - early) / (tokens * max(1, start))
+
+    def _time(self, count: int, start: int = 0) -> float:
+        script = self._script()
+        script.add(count, start)
+        return self._run(script)
+
+    def _script(self) -> _Script:
+        return _Script(self._model, self.blocks)
+
+    def _run(self, script: _Script) -> float:
+        started = time.perf_counter()
+        self._runner.step(script.step, script.sequences)()
+        seconds = time.perf_counter() - started
+        self._runner.clear()
+        return seconds
+
+
+def _use_everything(
+    sequence: shard_pb2.NewSequence, step: shard_pb2.Step, *, biases: int, drafts: int, mask: bytes
+) -> None:
+    sequence.seed = sequence.top_n = sequence.score_from = 1
+    sequence.logit_bias.update(dict.fromkeys(range(biases), 1.0))
+    for parameter in PARAMETERS:
+        lowest = parameter.minimum + (1 if parameter.integer else 0.5)
+        sequence.parameters[parameter.name] = min(lowest, parameter.maximum)
+    for offset in range(1 + drafts):
+        step.masks.add(entry=sequence.row, offset=offset, allowed=mask)
