@@ -76,7 +76,7 @@ async def run(
             closing(Port(config.hostname, config.grpc_port, "--grpc-port"))
         )
         if tracer := _tracer(config):
-            stack.callback(tracer.close)
+            stack.push_async_callback(asyncio.to_thread, tracer.close)
         stopped = asyncio.create_task(stop.wait())
         stack.callback(stopped.cancel)
 
@@ -106,10 +106,11 @@ async def _drain(service: Service, failed: asyncio.Task[RouterError]) -> None:
     """The ports stay open meanwhile, so that new work and health checks get a clear answer."""
     timeout = service.config.graceful_termination_timeout
     logger.info("Stopping: open requests have %g s to finish", timeout)
+    service.engine.stop_recovering()
     drained = asyncio.create_task(service.drain())
     await _first(drained, failed, timeout=timeout)
     drained.cancel()
-    await service.engine.drain(0)
+    service.engine.stop(f"the server is stopping, and this request took over {timeout:g} s more")
 
 
 async def _first(*tasks: asyncio.Task[Any], timeout: float | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from shoal_router.errors import InvalidRequest, RequestError
 
-_MAX_MESSAGE_CHARACTERS = 2000
+_MAX_MESSAGE_BYTES = 2000  # gRPC may spell each as three, in a header of 8 KiB at most
 
 
 class Refused(InvalidRequest):
@@ -27,8 +27,8 @@ class Unauthenticated(RequestError):
 
 
 def message_of(error: RequestError) -> str:
-    """Short and encodable, whatever input it quotes: gRPC carries it in a header."""
-    message = str(error)
-    if len(message) > _MAX_MESSAGE_CHARACTERS:
-        message = message[:_MAX_MESSAGE_CHARACTERS] + "..."
-    return message.encode(errors="backslashreplace").decode()
+    """Short and encodable, whatever input it quotes."""
+    message = str(error).encode(errors="backslashreplace")
+    if len(message) > _MAX_MESSAGE_BYTES:
+        message = message[:_MAX_MESSAGE_BYTES] + b"..."
+    return message.decode(errors="ignore")

@@ -7,7 +7,7 @@ from shoal_router.errors import RouterError
 
 
 class Port:
-    """Bound but not listening: connections are refused, and no other process can take it."""
+    """Bound but not listening: taken, though connections to it are refused."""
 
     def __init__(self, hostname: str, number: int, flag: str) -> None:
         self._flag = flag
@@ -20,10 +20,7 @@ class Port:
         self._host = str(address[0])
         self.number = number
         try:
-            # Reuse gets past the last run's closed connections; left on, it would let others bind.
-            self._allow_reuse(True)
-            self._socket.bind((self._host, number))
-            self._allow_reuse(False)
+            self._bind()
         except (OSError, OverflowError) as error:
             self.close()
             raise self.error(error) from None
@@ -36,7 +33,7 @@ class Port:
 
     def listen(self) -> socket.socket:
         try:
-            self._allow_reuse(True)
+            self._allow_reuse()
             self._socket.listen()
         except OSError as error:
             raise self.error(error) from None
@@ -55,5 +52,13 @@ class Port:
             f"choose another with {self._flag} or --hostname"
         )
 
-    def _allow_reuse(self, allow: bool) -> None:
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allow)
+    def _bind(self) -> None:
+        """Reuse gets past an earlier run's closed connections, but lets others bind too."""
+        try:
+            self._socket.bind((self._host, self.number))
+        except OSError:
+            self._allow_reuse()
+            self._socket.bind((self._host, self.number))
+
+    def _allow_reuse(self) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -46,7 +46,8 @@ async def chat_prompt(call: Call, chat: Chat) -> ChatPrompt:
     if chat.truncate is None:
         text, token_ids = await asyncio.to_thread(call.template.render, chat, use)
         return ChatPrompt(text, token_ids, use)
-    if not 1 <= chat.truncate <= (limit := call.engine.info.max_input_tokens):
+    limit = call.engine.info.max_input_tokens
+    if not 1 <= chat.truncate <= limit:
         raise Refused(f"`truncate` is {chat.truncate}, and must be from 1 to {limit}")
     return await _truncated(call, chat, use, chat.truncate)
 

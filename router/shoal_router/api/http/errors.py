@@ -1,5 +1,6 @@
 """Every HTTP error: its status, and its body in TGI's shape or, under /v1, in OpenAI's."""
 
+import re
 import reprlib
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,8 @@ _GENERATION_FAILED = 424
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _OPENAI_TYPES = {401: "authentication_error", 424: "server_error", 429: "rate_limit_error"}
 _OPENAI_NAMES = {"`max_new_tokens`": "`max_tokens`", "`top_n_tokens`": "`top_logprobs`"}
-_MAX_PROBLEMS_SHOWN = 4
+_MAX_PROBLEMS_SHOWN = 6
+_FIELD_OR_INDEX = re.compile(r"(?!(?:str|int)$)[a-z0-9_]+")  # and not the name of a union's branch
 
 
 class BadBody(Refused):
@@ -100,19 +102,25 @@ def _response(
 
 
 def refusal_of(problems: Sequence[Mapping[str, Any]]) -> Refused:
-    """One message from pydantic's list of problems."""
-    return Refused("; ".join(map(_describe, problems[:_MAX_PROBLEMS_SHOWN])))
+    """One message from pydantic's problems, which has one for each branch of a union."""
+    by_field: dict[str, list[Mapping[str, Any]]] = {}
+    for problem in problems:
+        steps = (str(step) for step in problem["loc"])
+        path = ".".join(step for step in steps if _FIELD_OR_INDEX.fullmatch(step))
+        by_field.setdefault(path, []).append(problem)
+    paths = list(by_field)[:_MAX_PROBLEMS_SHOWN]
+    innermost = (path for path in paths if not any(each.startswith(f"{path}.") for each in paths))
+    return Refused("; ".join(_describe(path, by_field[path]) for path in innermost))
 
 
-def _describe(problem: Mapping[str, Any]) -> str:
-    # pydantic puts the branches of a union into the path; a field's name has no bracket or dash.
-    steps = [str(step) for step in problem["loc"]]
-    path = ".".join(step for step in steps if step.replace("_", "").isalnum())
+def _describe(path: str, problems: Sequence[Mapping[str, Any]]) -> str:
     where = f"`{path}`" if path else "the body"
-    if problem["type"] == "missing":
+    if problems[0]["type"] == "missing":
         return f"{where} is required"
-    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{where} is {reprlib.repr(problem['input'])}: {message}"
+    if problems[0]["type"] == "string_unicode":
+        return f"{where} has a lone surrogate, and must be valid Unicode"
+    rules = dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in problems)
+    return f"{where} must be {' or '.join(rules)}, but is {reprlib.repr(problems[0]['input'])}"
 
 
 async def _on_request_error(request: Request, error: RequestError) -> Response:
@@ -121,8 +129,7 @@ async def _on_request_error(request: Request, error: RequestError) -> Response:
 
 
 async def _on_invalid_field(request: Request, error: RequestValidationError) -> Response:
-    problems = error.errors()[:_MAX_PROBLEMS_SHOWN]
-    within_body = [{**problem, "loc": problem["loc"][1:]} for problem in problems]
+    within_body = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()]
     return await _on_request_error(request, refusal_of(within_body))
 
 

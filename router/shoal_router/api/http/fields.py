@@ -25,7 +25,8 @@ Integer = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 class Body(BaseModel):
     """Ignores unknown fields, and converts nothing: "5" is not a number."""
 
-    model_config = ConfigDict(strict=True, protected_namespaces=())
+    # Any limit on strings makes pydantic read them, and so refuse a lone surrogate by field name.
+    model_config = ConfigDict(strict=True, str_min_length=0)
 
 
 class GrammarSpec(Body):

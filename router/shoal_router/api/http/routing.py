@@ -1,6 +1,8 @@
 """How a route gets its body, its call and the service."""
 
 import codecs
+import json
+import re
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
@@ -13,6 +15,8 @@ from shoal_router.api.call import Call
 from shoal_router.api.http.errors import BadBody
 from shoal_router.api.service import Service
 
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+
 
 class _ParsedRequest(Request):
     parsed: Any
@@ -22,8 +26,6 @@ class _ParsedRequest(Request):
 
 
 class _JsonRoute(APIRoute):
-    """Parses with pydantic's parser, which bounds nesting and refuses lone surrogates."""
-
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -44,9 +46,21 @@ def _parse(content_type: str, body: bytes) -> Any:
             415, f"the content type is {media_type!r}: send `Content-Type: application/json`"
         )
     try:
-        return from_json(body.removeprefix(codecs.BOM_UTF8))
+        return _from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise BadBody(400, f"the body is not valid JSON in UTF-8: {error}") from None
+
+
+def _from_json(body: bytes) -> Any:
+    """pydantic's parser is fast and bounds nesting, but refuses a lone surrogate anywhere.
+
+    One must fail only its own item of a list, so such a body is checked without, then read with.
+    """
+    try:
+        return from_json(body)
+    except ValueError:
+        from_json(_SURROGATE_ESCAPE.sub(rb"\\u00", body))
+        return json.loads(body.decode())
 
 
 def work_router(tag: str, error_body: type) -> APIRouter:

@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NotRequired
 
@@ -92,7 +92,7 @@ async def chat_completions(body: ChatRequest, call: CurrentCall) -> Response:
     if body.stream:
         blank = wrap("chat.completion.chunk", list[object]())
         return stream_choices(
-            call, body, generations, blank, lambda i, event: writers[i].piece(event), headers
+            call, body, generations, blank, lambda i, event: writers[i].pieces(event), headers
         )
     answers = await call.collect(generations)
     finishes = [answer.finish for answer in answers]
@@ -131,23 +131,29 @@ class _Writer:
             "finish_reason": self._reason(answer.finish),
         }
 
-    def piece(self, event: Event) -> dict[str, object] | None:
-        """Clients join every string that repeats, so the role and a call's id are sent once."""
+    def pieces(self, event: Event) -> Iterator[dict[str, object]]:
+        """Shaped for clients that join chunks.
+
+        They join every string that repeats, so the role and a call's id are sent once. They count
+        a first chunk's logprobs twice, so that chunk has the role alone.
+        """
+        if not self._started:
+            self._started = True
+            yield self._chunk({"role": "assistant", "content": None if self._with_tools else ""})
         parsed = self._reply.feed(event.text, last=event.finish is not None)
-        delta: dict[str, object] = {} if self._started else {"role": "assistant"}
-        self._started = True
+        delta: dict[str, object] = {}
         if parsed.text or not self._with_tools:
             delta["content"] = parsed.text
         if parsed.calls:
             delta["tool_calls"] = [_call_delta(call) for call in parsed.calls]
-        if not (delta or event.finish or self._with_logprobs):
-            return None
-        return {
-            "index": self._index,
-            "delta": delta,
-            "logprobs": self._logprobs((event.token,) if event.token else ()),
-            "finish_reason": self._reason(event.finish) if event.finish else None,
-        }
+        if delta or event.finish or self._with_logprobs:
+            logprobs = self._logprobs((event.token,) if event.token else ())
+            yield self._chunk(delta, logprobs, self._reason(event.finish) if event.finish else None)
+
+    def _chunk(
+        self, delta: object, logprobs: ChatLogprobs | None = None, reason: Reason | None = None
+    ) -> dict[str, object]:
+        return {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
     def _reason(self, finish: Finish) -> Reason:
         return "tool_calls" if self._reply.ends_in_calls(finish.reason) else reason_of(finish)

@@ -69,7 +69,7 @@ async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
             body,
             jobs,
             response,
-            lambda i, e: writers[i].piece(e),
+            lambda i, e: [writers[i].piece(e)],
             headers,
             usage_on_finish=True,
         )
@@ -91,7 +91,8 @@ def _candidates(call: Call, body: CompletionRequest) -> int:
     n = body.n or 1
     if body.best_of is None or body.best_of in (1, n):
         return n
-    if not n < body.best_of <= (limit := call.config.max_best_of):
+    limit = call.config.max_best_of
+    if not n < body.best_of <= limit:
         raise Refused(
             f"`best_of` is {body.best_of}, and must be at least `n` ({n}) "
             f"and at most {limit} (--max-best-of)"

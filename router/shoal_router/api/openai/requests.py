@@ -48,7 +48,7 @@ class OpenAIRequest(SamplingFields):
         """With no prompt yet, and not yet told whether to sample."""
         parameters = self.processor_parameters()
         if parameters.get("top_k") == -1:  # how vLLM's clients say "off"
-            del parameters["top_k"]
+            parameters["top_k"] = 0
         return Request(
             id=call.id,
             prompt="",

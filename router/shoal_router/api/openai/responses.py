@@ -1,7 +1,7 @@
 """What completions and chats have in common: the envelope, usage, and the course of a stream."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
@@ -73,12 +73,12 @@ def stream_choices(
     body: OpenAIRequest,
     jobs: Sequence[Job],
     blank: Envelope[Choice],
-    to_choice: Callable[[int, Event], Choice | None],
+    to_choices: Callable[[int, Event], Iterable[Choice]],
     headers: dict[str, str],
     *,
     usage_on_finish: bool = False,
 ) -> EventStream:
-    """A chunk for each event that `to_choice` shows, then the usage if it was asked for."""
+    """A chunk for each choice that `to_choices` makes, then the usage if it was asked for."""
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
     finishes: dict[int, Finish] = {}
 
@@ -89,7 +89,7 @@ def stream_choices(
                 finishes[index] = event.finish
                 if usage_on_finish and not include_usage:
                     usage = usage_of([event.finish], 1)
-            if choice := to_choice(index, event):
+            for choice in to_choices(index, event):
                 await emit({**blank, "choices": [choice], "usage": usage})
 
         await call.stream(jobs, on_event)

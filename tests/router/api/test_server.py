@@ -1,0 +1,167 @@
+"""Ports, the API key, TLS, CORS and traces."""
+
+import asyncio
+import socket
+import ssl
+
+import grpc
+import httpx
+import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+
+from shoal_proto import generation_pb2 as pb
+from shoal_proto.generation_pb2_grpc import GenerationStub
+from shoal_router.api.http.app import create_api
+from shoal_router.errors import RouterError
+from shoal_router.server import run
+from tests.conftest import save_byte_tokenizer
+from tests.e2e.harness import free_ports
+from tests.e2e.test_hosts import make_certificate
+from tests.router.api.support import router
+from tests.router.pretend_shard import router_config
+from tests.router.support import on_loop
+
+SHORT = {"inputs": "secret", "parameters": {"max_new_tokens": 2}}
+
+
+def without_shards(folder, stop, **settings):
+    """Runs a router whose shard never comes."""
+    save_byte_tokenizer(folder)
+    config = router_config(folder, [f"unix:{folder}/absent"], **settings)
+    return run(config, lambda *_: pytest.fail("ready"), print, stop)
+
+
+@pytest.mark.parametrize(("setting", "flag"), [("port", "--port"), ("grpc_port", "--grpc-port")])
+@on_loop
+async def test_a_busy_port_is_refused_before_the_shards_are_awaited(tmp_path, setting, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(RouterError, match=f"127.0.0.1:{port}.*already in use.* {flag} "):
+            await without_shards(tmp_path, asyncio.Event(), **{setting: port})
+
+
+@on_loop
+async def test_during_start_up_ports_are_held_but_closed_and_a_stop_is_heard(tmp_path):
+    stop, ports = asyncio.Event(), free_ports(2)
+    running = asyncio.create_task(without_shards(tmp_path, stop, port=ports[0], grpc_port=ports[1]))
+    await asyncio.sleep(0)
+    for port in ports:
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
+        with pytest.raises(RouterError, match="already in use"):
+            await without_shards(tmp_path, stop, port=port)
+    stop.set()
+    assert await running is None
+
+
+@on_loop
+async def test_the_same_ports_can_be_used_again_at_once():
+    port, grpc_port = free_ports(2)
+    for _ in range(2):
+        async with router(port=port, grpc_port=grpc_port) as served:
+            await served.http.get("/health")
+            await served.stub.Info(pb.InfoRequest())
+            served.stop.set()  # the side that closes first is left with TIME_WAIT
+            await served.running
+
+
+@on_loop
+async def test_the_api_key_guards_all_that_does_work():
+    paths = create_api().openapi()["paths"]
+    async with router(api_key="Key") as served:
+        for wrong in (b"", b"Bearer key", b"Bearer Key2", b"Basic Key", b"Key", b"Bearer \xff"):
+            for path in (path for path in paths if "post" in paths[path]):
+                response = await served.http.post(
+                    path, json=SHORT, headers={"authorization": wrong}
+                )
+                assert response.status_code == 401, (path, wrong)
+                assert response.json()["error_type"] == "authentication"
+        for method in pb.DESCRIPTOR.services_by_name["Generation"].methods:
+            request = getattr(pb, method.input_type.name)()
+            code = await getattr(served.stub, method.name)(request).code()
+            assert code.name == ("OK" if method.name == "Info" else "UNAUTHENTICATED")
+        right = [("authorization", "bearer Key")]
+        assert (await served.http.post("/generate", json=SHORT, headers=right)).status_code == 200
+        assert (await served.stub.Tokenize(pb.TokenizeRequest(prompt="a"), metadata=right)).tokens
+        for path in ("/health", "/info", "/metrics", "/v1/models"):
+            assert (await served.http.get(path)).status_code == 200
+
+
+@on_loop
+async def test_tls_on_both_ports(tmp_path):
+    certificate, key = make_certificate(tmp_path, "server")
+    trust = ssl.create_default_context(cafile=certificate)
+    credentials = grpc.ssl_channel_credentials(certificate.read_bytes())
+    async with (
+        router(tls_cert=certificate, tls_key=key) as served,
+        httpx.AsyncClient(verify=trust, trust_env=False) as http,
+        grpc.aio.secure_channel(served.grpc_address, credentials) as channel,
+    ):
+        assert (await http.get(f"https://{served.http_address}/health")).status_code == 200
+        assert (await GenerationStub(channel).Info(pb.InfoRequest())).model_id == "pretend"
+        with pytest.raises(httpx.TransportError):
+            await served.http.get("/health")
+        assert await served.stub.Info(pb.InfoRequest()).code() == grpc.StatusCode.UNAVAILABLE
+    _, other_key = make_certificate(tmp_path, "other")
+    with pytest.raises(RouterError, match=r"--tls-key .*other\.key"):
+        await without_shards(tmp_path, asyncio.Event(), tls_cert=certificate, tls_key=other_key)
+
+
+@on_loop
+async def test_cors():
+    async def allowed(origin):
+        asked = {"origin": origin, "access-control-request-method": "POST"}
+        asked["access-control-request-headers"] = "authorization, content-type"
+        responses = (
+            await served.http.options("/generate", headers=asked),
+            await served.http.post("/generate", headers={"origin": origin}),
+        )
+        return [response.headers.get("access-control-allow-origin") for response in responses]
+
+    async with router() as served:
+        assert await allowed("http://a.test") == ["*", "*"]
+    async with router(cors_allow_origin=("http://a.test",), api_key="key") as served:
+        assert await allowed("http://a.test") == ["http://a.test"] * 2
+        assert await allowed("http://b.test") == [None, None]
+
+
+class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    def __init__(self):
+        self.batches = []
+
+    async def Export(self, request, context):
+        self.batches += request.resource_spans
+        return trace_service_pb2.ExportTraceServiceResponse()
+
+
+@on_loop
+async def test_traces_reach_a_collector_by_the_time_the_router_stops():
+    collector, server = Collector(), grpc.aio.server()
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
+    endpoint = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    parent = [("traceparent", f"00-{'ab' * 16}-{'cd' * 8}-01")]
+    async with router(otlp_endpoint=endpoint, otlp_service_name="fish") as served:
+        response = await served.http.post("/generate", json=SHORT, headers=parent)
+        await served.stub.Generate(pb.GenerateRequest(prompt=""), metadata=parent).code()
+    await server.stop(None)
+
+    assert "fish" in str(collector.batches[0].resource) and "secret" not in str(collector.batches)
+    spans = {
+        span.name: span
+        for batch in collector.batches
+        for scope in batch.scope_spans
+        for span in scope.spans
+    }
+    names = {span.span_id: name for name, span in spans.items()} | {b"\xcd" * 8: "caller"}
+    assert {name: names[span.parent_span_id] for name, span in spans.items()} == {
+        "POST /generate": "caller",
+        "generate": "POST /generate",
+        **dict.fromkeys(("validate", "queue", "inference"), "generate"),
+        "shoal.v1.Generation/Generate": "caller",
+    }
+    attributes = {each.key: each.value for each in spans["generate"].attributes}
+    assert attributes["gen_ai.usage.output_tokens"].int_value == 2
+    assert attributes["shoal.request_id"].string_value == response.headers["x-request-id"]
+    failed = spans["shoal.v1.Generation/Generate"].status
+    assert failed.code == failed.STATUS_CODE_ERROR
