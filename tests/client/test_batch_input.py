@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -112,6 +113,17 @@ def test_text_that_only_resembles_something_else(read):
     assert [row[1] for row in read("p", "\n".join(lines))] == lines
 
 
+def test_the_rows_in_the_manual_are_read(read):
+    manual = (Path(__file__).parents[2] / "docs" / "batch.md").read_text()
+    rows = read("p.jsonl", manual.split("```json\n")[1].split("```")[0])
+    assert [parameters for _, _, parameters in rows] == [
+        {"max_new_tokens": 20},
+        {"temperature": 0.7, "stop": ["."]},
+        {},
+        {"max_new_tokens": 9},
+    ]
+
+
 def test_tgi_and_openai_lines(read):
     schema = {"type": "null"}
     body = {"model": "m", "messages": HI, "max_tokens": 4, "n": 1, "stream": False}
@@ -167,6 +179,7 @@ def test_a_bad_row_fails_alone(read, name, bad, message):
     ("name", "content", "message"),
     [
         ("p.txt", "\n\n", "no prompts"),
+        ("p.csv", "", "no prompts"),
         ("p.txt", "ok\nZoë\n".encode("cp1252"), "line 2 is not valid UTF-8.*--encoding"),
         ("p.txt", "prompt\nHi\n", "line 1 may be a prompt or a table's header"),
         ("p.xlsx", b"PK\x03\x04", "save it as CSV"),

@@ -25,6 +25,11 @@ def test_an_error_is_one_line(stand_in):
     assert (result.exit_code, result.stdout, result.stderr) == (1, "", "Error: as asked\n")
 
 
+def test_a_flag_that_is_not_a_number_is_refused(stand_in):
+    result = run(generate, stand_in, "a", "--top-p", "nan")
+    assert (result.exit_code, stand_in.requests) == (2, [])
+
+
 def test_chat_remembers_until_it_is_cleared(stand_in):
     result = run(chat, stand_in, stdin="a\n\nb\n/help\n/clear\nc\n/exit\nd\n")
     assert result.exit_code == 0

@@ -111,7 +111,8 @@ class Interpreter:
     def _prompt(self, fields: dict[str, Any]) -> Any:
         name, prompt = _pop_one(fields, self.prompt_fields)
         if prompt is None:
-            found = f", only {', '.join(list(fields)[:_MOST_NAMES])}" if fields else ""
+            others = [name for name in fields if name not in _PARAMETERS][:_MOST_NAMES]
+            found = f", only {', '.join(others)} (--column chooses another)" if others else ""
             raise InvalidRequestError(f"has no {' or '.join(self.prompt_fields)}{found}")
         if prompt == "":
             raise InvalidRequestError(f"{name} is empty")

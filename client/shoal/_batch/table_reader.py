@@ -50,9 +50,12 @@ def read_table(source: Source, wanted: Collection[str]) -> Iterator[Record]:
     header = find_header(source, wanted)
     if header is None:
         top = (line.strip() for _, line in _top(source))
-        widest = max(top, key=lambda line: sum(map(line.count, _SEPARATORS)) > 0, default="")
+        # The first line with a separator, or else the first with anything.
+        likeliest = max(top, key=lambda t: (any(map(t.count, _SEPARATORS)), bool(t)), default="")
+        if not likeliest:
+            return
         raise BatchError(
-            f"no column is named {' or '.join(wanted)}: the table begins {widest[:200]!r}. "
+            f"no column is named {' or '.join(wanted)}: the table begins {likeliest[:200]!r}. "
             "Name the prompts' column with --column, or pass --format text if there is no header"
         )
     for line, cells in _split_rows(source, header):

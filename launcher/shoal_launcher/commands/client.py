@@ -68,7 +68,7 @@ def chat(system: str | None, remote: Remote, parameters: dict[str, Any]) -> None
         room = parameters.get("max_new_tokens", info.max_total_tokens // 4)
         longest = max(1, min(info.max_input_tokens, info.max_total_tokens - room))
         parameters.setdefault("truncate", longest)
-        note(f"Talking to {info.model_id}. {_CHAT_HELP}")
+        note(f"Talking to {info.model_id}.\n{_CHAT_HELP}")
         messages = _opening(system)
         for line in _typed_lines():
             if line == "/exit":

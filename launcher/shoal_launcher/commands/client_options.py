@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -120,14 +121,21 @@ def generation_options(max_new_tokens: int | None) -> Callable[[Callback], Callb
                 for name, value in values.items()
                 if value is not None and value is not False and value != ()
             }
+            for name, value in parameters.items():
+                if isinstance(value, float) and not math.isfinite(value):
+                    raise click.BadParameter(f"{value} is not finite", param_hint=_flag(name))
             command(parameters=parameters, **others)
 
         decorated: Callback = gather
         for name, attributes in reversed(flags.items()):
-            decorated = click.option(f"--{name.replace('_', '-')}", **attributes)(decorated)
+            decorated = click.option(_flag(name), **attributes)(decorated)
         return decorated
 
     return decorate
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def note(text: str) -> None:
