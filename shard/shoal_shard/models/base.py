@@ -1,7 +1,7 @@
 """What the runner needs of a model, and what a model is built from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,9 @@ from torch import Tensor
 from shoal_shard.backends.base import AttentionSpec, Backend, KVCache
 from shoal_shard.batch import Batch
 from shoal_shard.models.checkpoint import Checkpoint
+from shoal_shard.models.configs import count_positions
+from shoal_shard.models.lora import Adapter
+from shoal_shard.models.rotary import RotaryTables
 
 
 class PagedAttention:
@@ -32,6 +35,8 @@ class Parts:
     config: Any  # transformers' config for the architecture
     checkpoint: Checkpoint
     backend: Backend
+    rotary: RotaryTables
+    adapters: Sequence[Adapter]
     attentions: list[PagedAttention] = field(default_factory=list)
 
 
@@ -44,8 +49,9 @@ class Model(ABC):
     def __init__(self, parts: Parts) -> None:
         self.backend = parts.backend
         self.vocab_size: int = parts.config.vocab_size
-        self.max_positions: int = parts.config.max_position_embeddings
+        self.max_positions = count_positions(parts.config)
         self._attentions = parts.attentions
+        self._rotary = parts.rotary
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
@@ -62,6 +68,10 @@ class Model(ABC):
     def allocate_cache(self, blocks: int) -> None:
         for layer in self._attentions:
             layer.cache = self.backend.new_cache(layer.spec, blocks)
+
+    def limit_length(self, tokens: int) -> None:
+        """No sequence will be longer. Comes before the first step."""
+        self._rotary.limit_length(tokens)
 
     def release(self, rows: Iterable[int]) -> None:  # noqa: B027
         """The sequences in these rows have ended."""

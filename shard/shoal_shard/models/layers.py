@@ -1,8 +1,4 @@
-"""The tensor-parallel layers that architectures are assembled from. A rank reads only its part.
-
-A block is a ColumnLinear, whose outputs are split among the ranks, then something that works on
-those columns alone, then a RowLinear, which gives every rank the whole result.
-"""
+"""The tensor-parallel blocks that architectures are assembled from."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,8 +10,10 @@ from shoal_shard.backends.base import Activation, AttentionSpec, Norm
 from shoal_shard.batch import Batch
 from shoal_shard.config import StartupError
 from shoal_shard.models.base import PagedAttention, Parts
+from shoal_shard.models.configs import head_size
+from shoal_shard.models.linear import Linear, Piece, RowLinear, Stored, scaled
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
     "gelu": Activation.GELU,
@@ -26,139 +24,87 @@ _ACTIVATIONS = {
 }
 
 
-class Stored(NamedTuple):
-    """A linear layer as the checkpoint has it."""
-
-    name: str
-    outputs: int
-    inputs: int
-    bias: bool = False
-    transposed: bool = False  # [inputs, outputs], as in GPT-2
-
-    def weight_part(self, parts: Parts, outputs: range, inputs: range) -> Tensor:
-        read, name = parts.checkpoint.read, f"{self.name}.weight"
-        if self.transposed:
-            return read(name, (self.inputs, self.outputs), inputs, outputs).T
-        return read(name, (self.outputs, self.inputs), outputs, inputs)
-
-    def bias_part(self, parts: Parts, outputs: range) -> Tensor:
-        if not self.bias:
-            return torch.zeros(len(outputs))
-        return parts.checkpoint.read(f"{self.name}.bias", (self.outputs,), outputs).float()
+def rms_norm(parts: Parts, name: str, size: int, offset: float = 0.0) -> Norm:
+    weight = _vector(parts, f"{name}.weight", size) + offset
+    return Norm(weight, None, parts.config.rms_norm_eps, centered=False)
 
 
-def scaled(span: range, factor: int, offset: int = 0) -> range:
-    return range(span.start * factor + offset, span.stop * factor + offset)
+def layer_norm(parts: Parts, name: str, epsilon: float) -> Norm:
+    size = parts.config.hidden_size
+    weight, bias = (_vector(parts, f"{name}.{kind}", size) for kind in ("weight", "bias"))
+    return Norm(weight, bias, epsilon, centered=True)
 
 
-def load_norm(
-    parts: Parts, name: str, size: int, epsilon: float, *, centered: bool = False
-) -> Norm:
-    """RMSNorm, or LayerNorm with its bias if `centered`."""
-
-    def read(kind: str) -> Tensor:
-        tensor = parts.checkpoint.read(f"{name}.{kind}", (size,))
-        return tensor.to(parts.backend.device, torch.float32, copy=True)
-
-    return Norm(read("weight"), read("bias") if centered else None, epsilon, centered)
-
-
-class ColumnLinear:
-    """Some outputs of each of several layers with one input, side by side in one product."""
-
-    def __init__(self, parts: Parts, pieces: Sequence[tuple[Stored, range]]) -> None:
-        self._backend = parts.backend
-        weights = [layer.weight_part(parts, span, range(layer.inputs)) for layer, span in pieces]
-        bias = None
-        if any(layer.bias for layer, _ in pieces):
-            bias = torch.cat([layer.bias_part(parts, span) for layer, span in pieces])
-        self._matrix = parts.backend.matrix(torch.cat(weights), bias)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._backend.linear(x, self._matrix)
-
-
-class RowLinear:
-    """A layer whose inputs are split among the ranks, as `spans` says.
-
-    Each rank multiplies its own inputs and the results are added. Where sums must stay whole, the
-    inputs are gathered and each rank computes some of the outputs, which are gathered in turn.
-    """
-
-    def __init__(self, parts: Parts, layer: Stored, spans: Sequence[range]) -> None:
-        backend = self._backend = parts.backend
-        rank, shares = backend.group.rank, backend.group.split(layer.outputs)
-        self._input_widths = [len(span) for span in spans]
-        self._output_widths = [len(share) for share in shares]
-        if backend.whole_sums:
-            outputs, inputs, biased = shares[rank], range(layer.inputs), layer.bias
-        else:
-            outputs, inputs, biased = range(layer.outputs), spans[rank], layer.bias and rank == 0
-        bias = layer.bias_part(parts, outputs) if biased else None
-        self._matrix = backend.matrix(layer.weight_part(parts, outputs, inputs), bias)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        backend = self._backend
-        if not backend.whole_sums:
-            return backend.sum_ranks(backend.linear(x, self._matrix))
-        whole = backend.gather(x, self._input_widths)
-        return backend.gather(backend.linear(whole, self._matrix), self._output_widths)
-
-
-class Vocabulary:
-    """An embedding table or an output head, split by token. Tied weights are one of these."""
-
-    def __init__(self, parts: Parts, name: str, hidden_size: int) -> None:
-        backend = self._backend = parts.backend
-        layer = Stored(name, parts.config.vocab_size, hidden_size)
-        spans = backend.group.split(layer.outputs)
-        self._widths, mine = [len(span) for span in spans], spans[backend.group.rank]
-        self._first_id = mine.start
-        self._matrix = backend.matrix(layer.weight_part(parts, mine, range(hidden_size)), None)
-
-    def embed(self, ids: Tensor, scale: float = 1.0) -> Tensor:
-        # One rank has each token and the rest add zeros, so the sum is exact.
-        return self._backend.sum_ranks(
-            self._backend.embed(ids, self._matrix, self._first_id, scale)
-        )
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._backend.gather(
-            self._backend.linear(hidden, self._matrix), self._widths
-        ).float()
+def _vector(parts: Parts, name: str, size: int) -> Tensor:
+    return parts.checkpoint.read(name, (size,)).to(parts.backend.device, torch.float32, copy=True)
 
 
 class Heads:
     """This rank's attention heads, and the KV heads that they read. Ranks may share a KV head."""
 
-    def __init__(self, parts: Parts, heads: int, kv_heads: int, size: int) -> None:
-        group = parts.backend.group
-        spans = group.split(heads)
+    def __init__(self, parts: Parts, kv_heads: int) -> None:
+        group, heads = parts.backend.group, parts.config.num_attention_heads
+        if kv_heads < 1 or heads % kv_heads:
+            raise StartupError(
+                f"the config's {heads} heads cannot share {kv_heads} KV heads evenly"
+            )
+        spans, size = group.split(heads), head_size(parts.config)
         self.size = size
         self.group_size = heads // kv_heads
         self.query = mine = spans[group.rank]
         self.kv = range(mine.start // self.group_size, (mine.stop - 1) // self.group_size + 1)
-        self.query_columns, self.kv_columns = scaled(mine, size), scaled(self.kv, size)
         self.all_columns = [scaled(span, size) for span in spans]
+        self.query_width, self.kv_width = heads * size, kv_heads * size  # over all ranks
+
+
+class Projections(NamedTuple):
+    """Where a layer's attention weights are."""
+
+    heads: Heads
+    qkv: Sequence[Piece]  # this rank's queries, then its keys, then its values
+    out: Stored
+
+    @classmethod
+    def separate(
+        cls, parts: Parts, name: str, *, bias: bool = False, out_bias: bool = False
+    ) -> "Projections":
+        """From q_proj, k_proj, v_proj and o_proj."""
+        heads, hidden = Heads(parts, parts.config.num_key_value_heads), parts.config.hidden_size
+        query, kv = scaled(heads.query, heads.size), scaled(heads.kv, heads.size)
+        qkv = [
+            (Stored(f"{name}.q_proj", heads.query_width, hidden, bias), query),
+            (Stored(f"{name}.k_proj", heads.kv_width, hidden, bias), kv),
+            (Stored(f"{name}.v_proj", heads.kv_width, hidden, bias), kv),
+        ]
+        return cls(heads, qkv, Stored(f"{name}.o_proj", hidden, heads.query_width, out_bias))
+
+    @classmethod
+    def fused(cls, heads: Heads, qkv: Stored, out: Stored) -> "Projections":
+        """From one layer that has all the queries, then all the keys, then all the values."""
+        keys, values = heads.query_width, heads.query_width + heads.kv_width
+        spans = ((heads.query, 0), (heads.kv, keys), (heads.kv, values))
+        return cls(heads, [(qkv, scaled(span, heads.size, first)) for span, first in spans], out)
 
 
 class SelfAttention:
     def __init__(
         self,
         parts: Parts,
-        heads: Heads,
-        qkv: Sequence[tuple[Stored, range]],
-        out: Stored,
+        projections: Projections,
         *,
-        scale: float | None = None,
         rotary: Tensor | None = None,
+        scale: float | None = None,
         window: int | None = None,
         soft_cap: float | None = None,
+        head_norms: Sequence[Norm] = (),
     ) -> None:
-        """`qkv` lists this rank's queries, then its keys, then its values."""
-        self._qkv = ColumnLinear(parts, qkv)
-        self._out = RowLinear(parts, out, heads.all_columns)
-        self._widths = [len(heads.query_columns), len(heads.kv_columns), len(heads.kv_columns)]
+        """`head_norms` is one for each query head and one for each key head, before rotation."""
+        heads = projections.heads
+        self._backend = parts.backend
+        self._qkv = Linear(parts, projections.qkv)
+        self._out = RowLinear(parts, projections.out, heads.all_columns)
+        self._widths = [len(span) * heads.size for span in (heads.query, heads.kv, heads.kv)]
+        self._head_norms = head_norms
         spec = AttentionSpec(
             heads=len(heads.query),
             kv_heads=len(heads.kv),
@@ -174,20 +120,50 @@ class SelfAttention:
         parts.attentions.append(self._attention)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = self._qkv(x).split(self._widths, dim=1)
-        return self._out(self._attention(q, k, v, batch))
+        q, k, v = self._qkv(x, batch).split(self._widths, dim=1)
+        if self._head_norms:
+            q, k = map(self._backend.norm, (q, k), self._head_norms)
+        return self._out(self._attention(q, k, v, batch), batch)
+
+
+class MlpWeights(NamedTuple):
+    """Where an MLP's weights are."""
+
+    up: Sequence[Stored]  # one layer; or a gate and what it gates, apart or end to end
+    down: Stored
+
+    @classmethod
+    def gated(
+        cls,
+        parts: Parts,
+        name: str,
+        inner: int,
+        *,
+        bias: bool = False,
+        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> "MlpWeights":
+        hidden = parts.config.hidden_size
+        up = [Stored(f"{name}.{each}", inner, hidden, bias) for each in names[:2]]
+        return cls(up, Stored(f"{name}.{names[2]}", hidden, inner, bias))
+
+    @property
+    def is_gated(self) -> bool:
+        return sum(layer.outputs for layer in self.up) > self.down.inputs
+
+    def load_up(self, parts: Parts) -> Linear:
+        group, inner = parts.backend.group, self.down.inputs
+        mine = group.split(inner)[group.rank]
+        halves = [(layer, first) for layer in self.up for first in range(0, layer.outputs, inner)]
+        return Linear(parts, [(layer, scaled(mine, 1, first)) for layer, first in halves])
 
 
 class FeedForward:
-    def __init__(self, parts: Parts, up: Sequence[Stored], down: Stored, activation: str) -> None:
-        """`up` is one layer, or a gate and the layer that it gates."""
-        if activation not in _ACTIVATIONS:
-            raise StartupError(f"activation {activation} is not one of {', '.join(_ACTIVATIONS)}")
+    def __init__(self, parts: Parts, weights: MlpWeights, activation: str) -> None:
         self._backend = parts.backend
-        spans = parts.backend.group.split(down.inputs)
-        self._up = ColumnLinear(parts, [(layer, spans[parts.backend.group.rank]) for layer in up])
-        self._down = RowLinear(parts, down, spans)
-        self._activation, self._gated = _ACTIVATIONS[activation], len(up) == 2
+        self._up = weights.load_up(parts)
+        self._down = RowLinear(parts, weights.down, parts.backend.group.split(weights.down.inputs))
+        self._activation, self._gated = ACTIVATIONS[activation], weights.is_gated
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._backend.activate(self._up(x), self._activation, gated=self._gated))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        inner = self._backend.activate(self._up(x, batch), self._activation, gated=self._gated)
+        return self._down(inner, batch)

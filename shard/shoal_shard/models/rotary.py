@@ -1,18 +1,72 @@
-"""The table of rotary angles that AttentionSpec describes."""
+"""The tables of rotary angles that AttentionSpec describes.
+
+A token's angles depend on its position alone, never on the length of its sequence or its chunk.
+transformers defines two kinds of scaling by that length, which here mean:
+
+- dynamic: each position has the frequencies of a sequence that ends there.
+- longrope: all positions have those of the longest sequence that the server accepts. Its two sets
+  are too far apart for a query under one to read keys under the other.
+"""
+
+import logging
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from shoal_shard.models.base import Parts
+from shoal_shard.config import StartupError
+from shoal_shard.models.configs import count_positions, head_size, rope_of
+
+logger = logging.getLogger(__name__)
 
 
-def rotary_table(parts: Parts, head_size: int) -> Tensor:
-    config, scale = parts.config, 1.0
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size)
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    angles = torch.arange(config.max_position_embeddings)[:, None] * frequencies
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).to(parts.backend.device)
+class RotaryTables:
+    """One table for each kind of layer, which the layers of that kind share."""
+
+    def __init__(self, config: Any, device: torch.device) -> None:
+        self._config = config
+        self._device = device
+        self._tables: dict[str | None, Tensor] = {}
+
+    def table(self, layer_type: str | None = None) -> Tensor:
+        """`layer_type` is for configs that have rotary parameters for each."""
+        if layer_type not in self._tables:
+            table = self._compute(layer_type, count_positions(self._config))
+            self._tables[layer_type] = table.to(self._device)
+        return self._tables[layer_type]
+
+    def limit_length(self, tokens: int) -> None:
+        for layer_type, table in self._tables.items():
+            rope = self._rope(layer_type)
+            if rope["rope_type"] != "longrope":
+                continue
+            table[:tokens] = self._compute(layer_type, tokens)
+            if tokens > (short := rope["original_max_position_embeddings"]):
+                logger.info(
+                    "Every request uses longrope's long factors; "
+                    "--max-total-tokens %d or less selects the short ones",
+                    short,
+                )
+
+    def _rope(self, layer_type: str | None) -> dict[str, Any]:
+        return rope_of(self._config, layer_type or "full_attention")
+
+    def _compute(self, layer_type: str | None, length: int) -> Tensor:
+        config, rope, scale = self._config, self._rope(layer_type), 1.0
+        kind, positions = rope["rope_type"], torch.arange(length)[:, None]
+        if kind in ("default", "dynamic"):
+            size = int(head_size(config) * rope.get("partial_rotary_factor", 1.0))
+            base = torch.tensor(float(rope["rope_theta"]))
+            if kind == "dynamic":
+                excess = ((positions + 1) / config.max_position_embeddings - 1).clamp(min=0)
+                base = base * (1 + rope["factor"] * excess) ** (size / (size - 2))
+            frequencies = 1.0 / base ** (torch.arange(0, size, 2) / size)
+        elif kind in ROPE_INIT_FUNCTIONS:
+            compute = ROPE_INIT_FUNCTIONS[kind]
+            frequencies, scale = compute(config, seq_len=length, layer_type=layer_type)
+        else:
+            known = ", ".join(["default", *ROPE_INIT_FUNCTIONS])
+            raise StartupError(f"the config's rope_type is {kind}, which is not one of {known}")
+        angles = positions * frequencies
+        return torch.cat([angles.cos(), angles.sin_()], dim=1).mul_(scale)

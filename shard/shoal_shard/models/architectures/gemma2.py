@@ -1,0 +1,54 @@
+"""Gemma 2: a norm after each block as well as before, sliding and full layers, and soft caps."""
+
+from torch import Tensor
+
+from shoal_shard.backends.base import Norm
+from shoal_shard.models.architectures.llama import Block, Layer, Llama
+from shoal_shard.models.base import Parts
+from shoal_shard.models.configs import layer_window
+from shoal_shard.models.layers import FeedForward, MlpWeights, Projections, SelfAttention, rms_norm
+
+
+class Gemma2(Llama):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.embedding_scale = parts.config.hidden_size**0.5
+        self._logit_cap: float | None = parts.config.final_logit_softcapping
+
+    def load_layer(self, parts: Parts, name: str, index: int) -> Layer:
+        def then_norm(block: Block, suffix: str) -> Block:
+            backend, norm = parts.backend, self.load_norm(parts, f"{name}.{suffix}_layernorm")
+            return lambda x, batch: backend.norm(block(x, batch), norm)
+
+        return Layer(
+            self.load_norm(parts, f"{name}.input_layernorm"),
+            then_norm(self.load_attention(parts, f"{name}.self_attn", index), "post_attention"),
+            self.load_norm(parts, f"{name}.pre_feedforward_layernorm"),
+            then_norm(self.load_mlp(parts, f"{name}.mlp", index), "post_feedforward"),
+        )
+
+    def load_norm(self, parts: Parts, name: str) -> Norm:
+        return rms_norm(parts, name, parts.config.hidden_size, offset=1.0)
+
+    def load_attention(self, parts: Parts, name: str, index: int) -> Block:
+        config, bias = parts.config, parts.config.attention_bias
+        return SelfAttention(
+            parts,
+            Projections.separate(parts, name, bias=bias, out_bias=bias),
+            rotary=parts.rotary.table(),
+            scale=config.query_pre_attn_scalar**-0.5,
+            window=layer_window(config, index),
+            soft_cap=config.attn_logit_softcapping,
+        )
+
+    def load_mlp(self, parts: Parts, name: str, index: int) -> Block:
+        weights = MlpWeights.gated(parts, name, parts.config.intermediate_size)
+        return FeedForward(parts, weights, parts.config.hidden_activation)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = super().logits(hidden)
+        if cap := self._logit_cap:
+            # Row by row where results are exact: torch may round by an element's place.
+            for rows in logits.unbind() if self.backend.whole_sums else [logits]:
+                rows.div_(cap).tanh_().mul_(cap)
+        return logits

@@ -1,0 +1,21 @@
+"""Gemma 3: Gemma 2 with normalised heads for a cap, and other angles in its sliding layers."""
+
+from shoal_shard.models.architectures.gemma2 import Gemma2
+from shoal_shard.models.architectures.llama import Block
+from shoal_shard.models.base import Parts
+from shoal_shard.models.configs import layer_window
+from shoal_shard.models.layers import Projections, SelfAttention, rms_norm
+
+
+class Gemma3(Gemma2):
+    def load_attention(self, parts: Parts, name: str, index: int) -> Block:
+        config, bias = parts.config, parts.config.attention_bias
+        norms = [rms_norm(parts, f"{name}.{x}_norm", config.head_dim, offset=1.0) for x in "qk"]
+        return SelfAttention(
+            parts,
+            Projections.separate(parts, name, bias=bias, out_bias=bias),
+            rotary=parts.rotary.table(config.layer_types[index]),
+            scale=config.query_pre_attn_scalar**-0.5,
+            window=layer_window(config, index),
+            head_norms=norms,
+        )

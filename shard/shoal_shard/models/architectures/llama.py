@@ -1,0 +1,68 @@
+"""Llama, and the outline of the architectures that differ from it in a block or two."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from shoal_shard.backends.base import Norm
+from shoal_shard.batch import Batch
+from shoal_shard.models.base import Model, Parts
+from shoal_shard.models.layers import FeedForward, MlpWeights, Projections, SelfAttention, rms_norm
+from shoal_shard.models.linear import Vocabulary
+
+Block = Callable[[Tensor, Batch], Tensor]
+
+
+class Layer(NamedTuple):
+    attention_norm: Norm
+    attention: Block
+    mlp_norm: Norm
+    mlp: Block
+
+
+class Llama(Model):
+    embedding_scale = 1.0
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.vocabulary = Vocabulary(parts, "model.embed_tokens")
+        self.layers = [
+            self.load_layer(parts, f"model.layers.{index}", index)
+            for index in range(parts.config.num_hidden_layers)
+        ]
+        self.norm = self.load_norm(parts, "model.norm")
+
+    def load_layer(self, parts: Parts, name: str, index: int) -> Layer:
+        return Layer(
+            self.load_norm(parts, f"{name}.input_layernorm"),
+            self.load_attention(parts, f"{name}.self_attn", index),
+            self.load_norm(parts, f"{name}.post_attention_layernorm"),
+            self.load_mlp(parts, f"{name}.mlp", index),
+        )
+
+    def load_norm(self, parts: Parts, name: str) -> Norm:
+        return rms_norm(parts, name, parts.config.hidden_size)
+
+    def load_attention(self, parts: Parts, name: str, index: int) -> Block:
+        bias = parts.config.attention_bias
+        projections = Projections.separate(parts, name, bias=bias, out_bias=bias)
+        return SelfAttention(parts, projections, rotary=parts.rotary.table())
+
+    def load_mlp(self, parts: Parts, name: str, index: int) -> Block:
+        config = parts.config
+        bias = getattr(config, "mlp_bias", False)
+        weights = MlpWeights.gated(parts, name, config.intermediate_size, bias=bias)
+        return FeedForward(parts, weights, config.hidden_act)
+
+    def forward(self, batch: Batch) -> Tensor:
+        add_norm = self.backend.add_norm
+        x, residual = self.vocabulary.embed(batch.token_ids, self.embedding_scale), None
+        for layer in self.layers:
+            x, residual = add_norm(x, residual, layer.attention_norm)
+            x, residual = add_norm(layer.attention(x, batch), residual, layer.mlp_norm)
+            x = layer.mlp(x, batch)
+        return add_norm(x, residual, self.norm)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.vocabulary.logits(hidden)

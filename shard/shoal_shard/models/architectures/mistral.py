@@ -1,0 +1,11 @@
+"""Mistral: Llama with one window for every layer."""
+
+from shoal_shard.models.architectures.llama import Block, Llama
+from shoal_shard.models.base import Parts
+from shoal_shard.models.layers import Projections, SelfAttention
+
+
+class Mistral(Llama):
+    def load_attention(self, parts: Parts, name: str, index: int) -> Block:
+        projections, window = Projections.separate(parts, name), parts.config.sliding_window
+        return SelfAttention(parts, projections, rotary=parts.rotary.table(), window=window)

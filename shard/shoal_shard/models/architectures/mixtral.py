@@ -1,0 +1,16 @@
+"""Mixtral: Mistral with a mixture of experts in every layer."""
+
+from shoal_shard.models.architectures.llama import Block
+from shoal_shard.models.architectures.mistral import Mistral
+from shoal_shard.models.base import Parts
+from shoal_shard.models.experts import Experts
+
+
+class Mixtral(Mistral):
+    static = False
+
+    def load_mlp(self, parts: Parts, name: str, index: int) -> Block:
+        if f"{name}.gate.weight" not in parts.checkpoint:
+            name = name.removesuffix("mlp") + "block_sparse_moe"
+        inner = parts.config.intermediate_size
+        return Experts(parts, name, inner, ("w1", "w3", "w2"), renormalise=True)

@@ -1,0 +1,16 @@
+"""Qwen2 and Qwen2.5: Llama with biased queries, keys and values, and a window in some layers."""
+
+from shoal_shard.models.architectures.llama import Block, Llama
+from shoal_shard.models.base import Parts
+from shoal_shard.models.configs import layer_window
+from shoal_shard.models.layers import Projections, SelfAttention
+
+
+class Qwen2(Llama):
+    def load_attention(self, parts: Parts, name: str, index: int) -> Block:
+        return SelfAttention(
+            parts,
+            Projections.separate(parts, name, bias=True),
+            rotary=parts.rotary.table(),
+            window=layer_window(parts.config, index),
+        )

@@ -1,0 +1,21 @@
+"""Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers, and one window for all."""
+
+from shoal_shard.models.architectures.llama import Block
+from shoal_shard.models.architectures.qwen3 import Qwen3
+from shoal_shard.models.base import Parts
+from shoal_shard.models.experts import Experts
+
+
+class Qwen3Moe(Qwen3):
+    static = False
+
+    def window(self, parts: Parts, index: int) -> int | None:
+        return parts.config.sliding_window  # type: ignore[no-any-return]
+
+    def load_mlp(self, parts: Parts, name: str, index: int) -> Block:
+        config = parts.config
+        sparse = config.num_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
+        if not sparse or index in config.mlp_only_layers:
+            return super().load_mlp(parts, name, index)
+        inner, names = config.moe_intermediate_size, ("gate_proj", "up_proj", "down_proj")
+        return Experts(parts, name, inner, names, renormalise=config.norm_topk_prob)

@@ -1,0 +1,133 @@
+"""Reads config.json through transformers, applies the flags, and refuses what cannot be served."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from shoal_shard.config import ShardConfig, StartupError
+
+# For models with nothing that ends at a position, such as ALiBi and state-space models.
+_UNLIMITED_POSITIONS = 32768
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# Where --rope-scaling leaves its result; max_position_embeddings must stay the trained length.
+_STRETCHED = "shoal_positions"
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"cannot read {path}: it must hold a JSON object")
+    return content
+
+
+def read_config(shard: ShardConfig) -> tuple[Any, bool]:
+    """The config, and whether the model is to run the code that came with it."""
+    path = shard.model_path / "config.json"
+    raw = read_json(path)
+    _refuse_quantised(raw, path)
+    remote = _runs_own_code(raw, path, shard.trust_remote_code)
+    try:
+        config = AutoConfig.from_pretrained(shard.model_path, trust_remote_code=remote)
+    except Exception as error:  # each config class validates in its own way
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+    _refuse_encoders(config, shard.model_id)
+    if shard.rope_scaling or shard.rope_factor:
+        _stretch(config.get_text_config(), shard.rope_scaling or "linear", shard.rope_factor or 1.0)
+    return config, remote
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def layer_window(config: Any, index: int) -> int | None:
+    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
+
+
+def rope_of(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
+    """Empty for a model without rotary positions."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope if "rope_type" in rope else rope.get(layer_type) or {}
+
+
+def count_positions(config: Any) -> int:
+    if stretched := getattr(config, _STRETCHED, 0):
+        return stretched
+    limits = (getattr(config, key, None) or 0 for key in _POSITION_KEYS)
+    trained = next((limit for limit in limits if limit > 0), _UNLIMITED_POSITIONS)
+    rope = rope_of(config)
+    # With these two, the config's limit is often the length before scaling.
+    if rope.get("rope_type") in ("dynamic", "yarn"):
+        unscaled = rope.get("original_max_position_embeddings", trained)
+        return max(trained, int(unscaled * (rope.get("factor") or 1)))
+    return trained
+
+
+def _stretch(config: Any, kind: str, factor: float) -> None:
+    """Replaces whatever scaling the model has."""
+    rope = rope_of(config)
+    if not rope:
+        raise StartupError(
+            f"--rope-scaling needs rotary positions, which {config.model_type} does not have"
+        )
+    for key in rope.keys() - {"rope_theta", "partial_rotary_factor"}:
+        del rope[key]
+    rope.update(rope_type=kind, factor=factor)
+    setattr(config, _STRETCHED, int(config.max_position_embeddings * factor))
+
+
+def _refuse_quantised(raw: dict[str, Any], path: Path) -> None:
+    for section in (raw, raw.get("text_config") or {}):
+        if found := section.get("quantization_config") or section.get("quantization"):
+            method = found.get("quant_method") if isinstance(found, dict) else found
+            raise StartupError(
+                f"{path} describes a checkpoint quantised with {method or 'an unnamed method'}, "
+                "which Shoal cannot read: use a float16, bfloat16 or float32 one, with "
+                "--quantize int8 if need be"
+            )
+
+
+def _runs_own_code(raw: dict[str, Any], path: Path, trusted: bool) -> bool:
+    """Code that transformers has since taken in is never run, trusted or not."""
+    kind, has_code = raw.get("model_type"), "AutoModelForCausalLM" in (raw.get("auto_map") or {})
+    if isinstance(kind, str) and kind in CONFIG_MAPPING_NAMES:
+        classes = set(raw.get("architectures") or ())
+        return trusted and has_code and not classes <= set(dir(transformers))
+    if not has_code:
+        raise StartupError(
+            f"{path} has model_type {kind}, an architecture that neither Shoal nor transformers "
+            f"{transformers.__version__} supports"
+        )
+    if not trusted:
+        raise StartupError(
+            f"architecture {kind} needs the Python code in {path.parent}: "
+            "read it, then pass --trust-remote-code"
+        )
+    return True
+
+
+def _refuse_encoders(config: Any, model_id: str) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    bidirectional = getattr(config.get_text_config(), "use_bidirectional_attention", None)
+    if config.is_encoder_decoder:
+        what = "an encoder-decoder model, which reads its input with a separate encoder"
+    elif (masked and not getattr(config, "is_decoder", False)) or bidirectional in (True, "all"):
+        what = "an encoder, whose tokens attend to later ones"
+    else:
+        return
+    raise StartupError(
+        f"{model_id} ({config.model_type}) is {what}; Shoal serves decoder-only models"
+    )

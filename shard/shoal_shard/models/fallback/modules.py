@@ -1,0 +1,126 @@
+"""A transformers model, cut in two at its output head, with Shoal's adapters hooked in.
+
+Both halves are calls of the whole model, so whatever it does around the head (a scale, a cap, a
+bias) still happens. The first gives the head no rows; the second skips the layers.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging as transformers_logging
+
+from shoal_shard.config import StartupError
+from shoal_shard.models.base import Parts
+from shoal_shard.models.lora import LowRank, Target
+
+
+class Modules:
+    def __init__(self, parts: Parts, config: Any, *, remote: bool) -> None:
+        self.model = _load(parts, config, remote)
+        self.parameters = inspect.signature(self.model.forward).parameters
+        self._head = self.model.get_output_embeddings() or self.model.lm_head
+        self._one_token = torch.zeros(1, 1, dtype=torch.int64, device=parts.backend.device)
+        self._body, self._body_output = self._find_body()
+        self._adapted: Mapping[str, Tensor] = {}
+        self._hook_adapters(parts)
+
+    def hidden(
+        self, ids: Tensor, adapters: Mapping[str, Tensor], **arguments: Any
+    ) -> tuple[Tensor, Any]:
+        """The head's input for these ids, and the model's output, which holds any cache."""
+        seen: list[Tensor] = []
+
+        def intercept(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            seen.append(inputs[0])
+            return inputs[0][..., :0, :]
+
+        self._adapted = adapters
+        with self._head.register_forward_pre_hook(intercept):
+            output = self.model(input_ids=ids[None].long(), **arguments)
+        return seen[0].flatten(0, -2), output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self._skipping_body(), self._head.register_forward_pre_hook(lambda *_: hidden[None]):
+            logits: Tensor = self.model(input_ids=self._one_token, use_cache=False).logits
+        return logits[0].float().contiguous()
+
+    @contextmanager
+    def _skipping_body(self) -> Iterator[None]:
+        vars(self._body)["forward"] = lambda *_, **__: self._body_output
+        try:
+            yield
+        finally:
+            del vars(self._body)["forward"]
+
+    @torch.inference_mode()
+    def _find_body(self) -> tuple[nn.Module, Any]:
+        """The module that the model calls for its layers, and what that returns for a token."""
+        entered: list[nn.Module] = []
+        outputs: dict[nn.Module, Any] = {}
+        with ExitStack() as hooks:
+            for module in list(self.model.modules())[1:]:
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda m, _: entered.append(m))
+                )
+                hooks.enter_context(
+                    module.register_forward_hook(lambda m, _, out: outputs.update({m: out}))
+                )
+            self.model(input_ids=self._one_token, use_cache=False)
+        body = max(entered, key=lambda module: len(list(module.modules())))
+        return body, outputs[body]
+
+    def _hook_adapters(self, parts: Parts) -> None:
+        for name, module in self.model.named_modules():
+            linear = isinstance(module, nn.Linear | Conv1D)
+            if not linear or module is self._head or ".experts." in name:
+                continue
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            outputs, inputs = weight.shape
+            piece = Target(name, outputs, inputs), range(outputs)
+            if low_rank := LowRank(parts.backend, parts.adapters, [piece], range(inputs)):
+                module.register_forward_hook(partial(self._adapt, low_rank))
+
+    def _adapt(self, low_rank: LowRank, _: nn.Module, inputs: tuple[Tensor], out: Tensor) -> None:
+        if self._adapted:
+            low_rank.add_to(out.view(-1, out.shape[-1]), inputs[0].flatten(0, -2), self._adapted)
+
+
+def _load(parts: Parts, config: Any, remote: bool) -> Any:
+    checkpoint = parts.checkpoint
+    if not remote and config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise StartupError(
+            f"architecture {config.model_type} is not supported: Shoal serves decoder-only "
+            "language models, and transformers does not have it as one"
+        )
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()  # what matters in its reports is raised below
+    capped = getattr(parts.config, "attn_logit_softcapping", None)  # only eager attention caps
+    model, report = AutoModelForCausalLM.from_pretrained(
+        checkpoint.path.parent,
+        config=config,
+        dtype=parts.backend.dtype,
+        attn_implementation="eager" if capped else None,
+        trust_remote_code=remote,
+        weights_only=True,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    # transformers gives random values to what it cannot load.
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        if name in checkpoint:
+            checkpoint.require(name, tuple(expected))
+        raise StartupError(
+            f"{name} in {checkpoint.path} has shape {list(found)}, "
+            f"but the config implies {list(expected)}"
+        )
+    for name in sorted(report["missing_keys"]):
+        raise checkpoint.missing(name)
+    return model.to(parts.backend.device).eval()

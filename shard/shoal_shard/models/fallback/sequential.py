@@ -1,0 +1,101 @@
+"""Runs a batch through transformers' modules one sequence at a time, outside the paged cache."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal_shard.batch import Batch, Entry
+from shoal_shard.models.base import Model, Parts
+from shoal_shard.models.fallback.modules import Modules
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+
+
+class SequentialFallback(Model):
+    """A sequence's entries must follow one another from position 0."""
+
+    paged = False
+    static = False
+
+    def __init__(self, parts: Parts, modules: Modules) -> None:
+        super().__init__(parts)
+        self._modules = modules
+        self._states: dict[int, Any] = {}
+        self._token_bytes: int = parts.config.hidden_size * parts.backend.dtype.itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        """No blocks exist, but counting them keeps the sequences' own caches within memory."""
+        return self._token_bytes * self.backend.block_size
+
+    def forward(self, batch: Batch) -> Tensor:
+        owners = {token: name for name, rows in batch.adapters.items() for token in rows.tolist()}
+        pieces, first = [], 0
+        for entry in batch.entries:
+            ids = batch.token_ids[first : first + entry.count]
+            pieces.append(self._advance(entry, ids, owners.get(first)))
+            first += entry.count
+        return torch.cat(pieces)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._modules.logits(hidden)
+
+    def release(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            self._states.pop(row, None)
+
+    @abstractmethod
+    def _advance(self, entry: Entry, ids: Tensor, adapter: str | None) -> Tensor:
+        """The hidden states of the entry's tokens."""
+
+
+class CachedFallback(SequentialFallback):
+    def __init__(self, parts: Parts, modules: Modules, *, singly: bool) -> None:
+        """`singly` is for models that can only add one token at a time to a cache."""
+        super().__init__(parts, modules)
+        self._singly = singly
+        names = (name for name in _CACHE_ARGUMENTS if name in modules.parameters)
+        self._cache_name = next(names, _CACHE_ARGUMENTS[0])
+
+    def _advance(self, entry: Entry, ids: Tensor, adapter: str | None) -> Tensor:
+        pieces, start = [], entry.start
+        for piece in ids.split(1) if self._singly and start else [ids]:
+            arguments = {self._cache_name: self._states[entry.row] if start else None}
+            if "position_ids" in self._modules.parameters:
+                arguments["position_ids"] = _indices(piece)[None] + start
+            hidden, output = self._modules.hidden(
+                piece, _adapted(piece, adapter), use_cache=True, **arguments
+            )
+            cache = self._states[entry.row] = getattr(output, self._cache_name)
+            pieces.append(hidden)
+            start += len(piece)
+        if not entry.start:
+            self._token_bytes = max(self._token_bytes, _token_bytes(cache))
+        return torch.cat(pieces)
+
+
+class RecomputingFallback(SequentialFallback):
+    """For models with no cache that can be kept apart from them."""
+
+    def _advance(self, entry: Entry, ids: Tensor, adapter: str | None) -> Tensor:
+        earlier = self._states[entry.row] if entry.start else ids[:0]
+        whole = self._states[entry.row] = torch.cat([earlier, ids])
+        hidden, _ = self._modules.hidden(whole, _adapted(whole, adapter), use_cache=False)
+        return hidden[entry.start :]
+
+
+def _indices(ids: Tensor) -> Tensor:
+    return torch.arange(len(ids), device=ids.device)
+
+
+def _adapted(ids: Tensor, adapter: str | None) -> Mapping[str, Tensor]:
+    return {adapter: _indices(ids)} if adapter else {}
+
+
+def _token_bytes(cache: Any) -> int:
+    layers = getattr(cache, "layers", ())
+    tensors = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+    return sum(x.nbytes // x.shape[-2] for x in tensors if isinstance(x, Tensor) and x.ndim == 4)

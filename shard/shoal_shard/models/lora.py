@@ -1,0 +1,149 @@
+"""PEFT's LoRA adapters, applied beside the base weights so that several can share a batch.
+
+An adapter is applied whole or refused: each of its options is known here, and each of its tensors
+is claimed by a layer.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal_shard.backends.base import Backend, Matrix
+from shoal_shard.config import StartupError
+from shoal_shard.models.checkpoint import Checkpoint, bare
+from shoal_shard.models.configs import read_json
+
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Options that are applied, that the tensors' names already express, or that only training reads.
+_ANY_VALUE = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("fan_in_fan_out", "ensure_weight_tying", "lora_dropout", "inference_mode", "eva_config"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "runtime_config"),
+    *("megatron_core", "qalora_group_size"),
+}
+# Every other option must be off or have one of these values. The initialisations that are left
+# out, such as PiSSA, change the base weights too.
+_SOME_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+_IMAGE_MODULES = ("vision_tower.", "multi_modal_projector.")  # text never passes through them
+
+
+class Target(NamedTuple):
+    """A linear layer, by its name in transformers."""
+
+    name: str
+    outputs: int
+    inputs: int
+
+
+class Adapter:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.config_path = folder / "adapter_config.json"
+        self._options = read_json(self.config_path)
+        for option, value in sorted(self._options.items(), key=lambda x: x[0] != "peft_type"):
+            if value and option not in _ANY_VALUE and value not in _SOME_VALUES.get(option, ()):
+                raise StartupError(
+                    f"adapter {name} sets {option} to {value} in {self.config_path}, which Shoal "
+                    "does not implement: merge it into the model and serve that"
+                )
+        self.checkpoint = Checkpoint(folder, _FILES)
+        names = {bare(header.name): header.name for header in self.checkpoint}
+        self._names = {k: v for k, v in names.items() if not k.startswith(_IMAGE_MODULES)}
+        if not self._names:
+            raise StartupError(f"adapter {name} has no tensors in {self.checkpoint.path}")
+        self._unclaimed = set(self._names)
+
+    def claim(self, target: Target, outputs: range, inputs: range) -> tuple[Tensor, Tensor] | None:
+        """The layer's A [rank, inputs] and its scaled B [outputs, rank], if it is adapted."""
+        a, b = (bare(f"{target.name}.lora_{half}.weight") for half in "AB")
+        spelt = self._names.get(a) or self._names.get(b)
+        if spelt is None:
+            return None
+        self._unclaimed -= {a, b}
+        module = spelt.removeprefix("base_model.model.").rsplit(".", 2)[0]
+        rank = self._number("r", "rank_pattern", module)
+        alpha = self._number("lora_alpha", "alpha_pattern", module)
+        scale = alpha / (math.sqrt(rank) if self._options.get("use_rslora") else rank)
+        return (
+            self.checkpoint.read(a, (rank, target.inputs))[:, inputs.start : inputs.stop].float(),
+            self.checkpoint.read(b, (target.outputs, rank), outputs).float() * scale,
+        )
+
+    def require_all_claimed(self) -> None:
+        if self._unclaimed:
+            raise StartupError(
+                f"adapter {self.name} has {self._names[min(self._unclaimed)]} in "
+                f"{self.checkpoint.path}, which fits no attention or dense MLP layer of this "
+                "model: check its base model, or merge it into that"
+            )
+
+    def _number(self, option: str, patterns: str, module: str) -> Any:
+        overrides = (self._options.get(patterns) or {}).items()
+        matches = (value for key, value in overrides if re.fullmatch(rf"(.*\.)?({key})", module))
+        value = next(matches, self._options.get(option, 8))  # PEFT's default for both
+        if not isinstance(value, int | float) or (option == "r" and value < 1):
+            raise StartupError(f"{option} is {value!r} in {self.config_path}: not a valid number")
+        return value
+
+
+class LowRank:
+    """What each adapter adds to some outputs of several layers that lie side by side.
+
+    An adapter's As are stacked and its Bs laid along a diagonal, so it costs two products.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        adapters: Sequence[Adapter],
+        pieces: Sequence[tuple[Target, range]],
+        inputs: range,
+    ) -> None:
+        self._backend = backend
+        self._matrices: dict[str, tuple[Matrix, Matrix]] = {}
+        for adapter in adapters:
+            if pair := _combine(adapter, pieces, inputs):
+                a, b = (backend.matrix(half, None, exact=True) for half in pair)
+                self._matrices[adapter.name] = a, b
+
+    def __bool__(self) -> bool:
+        return bool(self._matrices)
+
+    def add_to(self, out: Tensor, x: Tensor, tokens: Mapping[str, Tensor]) -> None:
+        """`tokens` has the rows of `x` and `out` that use each adapter."""
+        linear = self._backend.linear
+        for name, rows in tokens.items():
+            if name in self._matrices:
+                a, b = self._matrices[name]
+                out.index_add_(0, rows, linear(linear(x.index_select(0, rows), a), b))
+
+
+def _combine(
+    adapter: Adapter, pieces: Sequence[tuple[Target, range]], inputs: range
+) -> tuple[Tensor, Tensor] | None:
+    claims = [(target, adapter.claim(target, span, inputs)) for target, span in pieces]
+    downs = {target: pair[0] for target, pair in claims if pair}  # one for a fused layer's pieces
+    if not downs:
+        return None
+    ups = [
+        torch.cat(
+            [
+                pair[1] if pair and owner == target else torch.zeros(len(span), len(down))
+                for owner, down in downs.items()
+            ],
+            dim=1,
+        )
+        for (target, pair), (_, span) in zip(claims, pieces, strict=True)
+    ]
+    return torch.cat(list(downs.values())), torch.cat(ups)
