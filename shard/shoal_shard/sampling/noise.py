@@ -5,7 +5,6 @@ sequence draws the same tokens whatever its neighbours, and however often it is 
 """
 
 import hashlib
-import math
 import struct
 from typing import TypeVar
 
@@ -13,8 +12,6 @@ import torch
 from torch import Tensor
 
 _Integers = TypeVar("_Integers", int, Tensor)
-
-CEILING = 33 * math.log(2)  # no noise is larger in size
 
 
 def stream(seed: int | None, position: int) -> tuple[int, ...]:

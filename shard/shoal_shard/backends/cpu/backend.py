@@ -5,6 +5,7 @@ replayed for every later step, at any number of tokens, with no Python between l
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from shoal_shard import machine
 from shoal_shard.backends.base import Activation, AttentionSpec, Backend, KVCache, Matrix, Norm
 from shoal_shard.backends.cpu import memory, tiles
 from shoal_shard.backends.cpu.kernels import attention, linear, rowwise, sampling
-from shoal_shard.backends.cpu.packing import FORMATS, pack_matrix
+from shoal_shard.backends.cpu.packing import FORMATS, layout, pack_matrix
 from shoal_shard.backends.cpu.program import SCRATCH_FLOATS, Call, Program, Team
 from shoal_shard.backends.cpu.shared_memory import SharedMemory
 from shoal_shard.batch import Batch
@@ -95,28 +96,24 @@ class CpuBackend(Backend):
 
     def embed(self, ids: Tensor, table: Matrix, first_id: int = 0, scale: float = 1.0) -> Tensor:
         out = self._new(ids.shape[0], table.inputs)
+        format, _, _, panel_stride, offsets = layout(table.outputs, table.inputs, table.data.dtype)
         arguments = linear.Embed(
-            *(ids, out, table.data, FORMATS[table.data.dtype], table.data.shape[1]),
-            *(first_id, table.outputs, table.inputs, scale),
+            *(ids, out, table.data, first_id, table.outputs, table.inputs, scale),
+            *(format, panel_stride, offsets),
         )
         self._call(Call(linear.embed, arguments, 1), ids.shape[0])
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        rows, format = x.shape[0], FORMATS[matrix.data.dtype]
-        panels, steps, _ = matrix.data.shape
-        if format == tiles.INT8:
-            exact, x = x, self._new(rows, steps * tiles.GROUP_WORDS)
+        rows, packed = x.shape[0], layout(matrix.outputs, matrix.inputs, matrix.data.dtype)
+        if packed.format == tiles.INT8:
+            exact, x = x, self._new(rows, packed.steps * tiles.GROUP_WORDS)
             quantize = linear.Quantize(exact, x, matrix.inputs, rowwise.BAND)
             self._call(Call(linear.quantize, quantize, rowwise.BAND), rows)
         out = self._new(rows, matrix.outputs)
         band = max(1, _BAND_BYTES // (4 * x.shape[1]) // 48) * 48
-        assert matrix.bias is not None
-        bias_stride = tiles.PANEL if matrix.bias.shape[0] > tiles.PANEL else 0
-        arguments = linear.Linear(
-            x, out, matrix.data, format, panels, steps, matrix.bias, bias_stride, band
-        )
-        self._call(Call(linear.linear, arguments, band, panels), rows)
+        arguments = linear.Linear(x, out, matrix.data, matrix.bias, band, *packed)
+        self._call(Call(linear.linear, arguments, band, packed.panels), rows)
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -155,7 +152,7 @@ class CpuBackend(Backend):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch
     ) -> Tensor:
-        out = self._new(*q.shape)
+        out, item_size = self._new(*q.shape), self._cache_dtype.itemsize
         tile_tokens = max(1, attention.TILE_QUERIES // spec.group_size)
         arguments = attention.Attention(
             *(q, k, v, out, batch.positions, batch.slots, batch.query_starts, batch.rows),
@@ -163,7 +160,10 @@ class CpuBackend(Backend):
             table_width=batch.block_tables.stride(0),
             keys=cache.keys,
             values=cache.values,
-            item_size=self._cache_dtype.itemsize,
+            key_offsets=_offsets(spec.head_size, self.block_size, item_size),
+            value_offsets=_offsets(self.block_size, _padded(spec), item_size),
+            page_offsets=_offsets(max(spec.head_size, self.block_size), tiles.PANEL, item_size),
+            item_size=item_size,
             rotary=spec.rotary,
             rotary_size=0 if spec.rotary is None else spec.rotary.shape[1],
             heads=spec.heads,
@@ -197,25 +197,37 @@ class CpuBackend(Backend):
         return out
 
     def summarise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        rows, width = logits.shape
+        rows, width = _logits_shape(logits)
         normalisers, means = torch.empty(rows), torch.empty(rows)
         arguments = sampling.Summarise(logits, width, normalisers, means)
         self._call(Call(sampling.summarise, arguments, 1), rows)
         return normalisers, means
 
     def keep_best(self, logits: Tensor, keys: Tensor, limits: Tensor, *, by_mass: bool) -> None:
-        rows, width = logits.shape
-        if width > SCRATCH_FLOATS:
-            raise ValueError(f"a vocabulary of {width} tokens exceeds {SCRATCH_FLOATS}")
+        rows, width = _logits_shape(logits)
         arguments = sampling.KeepBest(logits, keys, width, limits, by_mass)
         self._call(Call(sampling.keep_best, arguments, 1), rows)
 
     def choose(self, logits: Tensor, streams: Tensor) -> Tensor:
-        rows, width = logits.shape
+        rows, width = _logits_shape(logits)
         tokens = torch.empty(rows, dtype=torch.int64)
         self._call(Call(sampling.choose, sampling.Choose(logits, width, streams, tokens), 1), rows)
         return tokens
 
 
+def _logits_shape(logits: Tensor) -> tuple[int, int]:
+    rows, width = logits.shape
+    if width > SCRATCH_FLOATS:
+        raise ValueError(f"a vocabulary of {width} tokens exceeds {SCRATCH_FLOATS}")
+    return rows, width
+
+
 def _padded(spec: AttentionSpec) -> int:
     return memory.round_up(spec.head_size, max(tiles.PANEL, 16))
+
+
+@cache
+def _offsets(steps: int, width: int, item_size: int) -> Tensor:
+    """The units of the first panel of a plain [steps, width] array."""
+    units = torch.arange(0, tiles.PANEL * item_size, tiles.UNIT_BYTES)
+    return (torch.arange(steps)[:, None] * width * item_size + units).flatten()

@@ -1,4 +1,11 @@
-"""Rearranges a weight matrix into the panels that tiles.py describes."""
+"""Rearranges a weight matrix into the panels that tiles.py describes.
+
+A core reads memory a third faster from eight places at once than from one. So a panel's cache lines
+are dealt in turn to eight streams, each of which runs on through every panel of the matrix.
+"""
+
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +15,7 @@ from shoal_shard.backends.base import Matrix
 from shoal_shard.backends.cpu import tiles
 from shoal_shard.backends.cpu.compiler import LANES
 from shoal_shard.backends.cpu.memory import WeightArena, round_up
-from shoal_shard.backends.cpu.tiles import GROUP, PANEL, STEP_BYTES
+from shoal_shard.backends.cpu.tiles import GROUP, PANEL, STEP_UNITS, UNIT_BYTES
 
 FORMATS = {
     torch.float32: tiles.FLOAT32,
@@ -16,8 +23,33 @@ FORMATS = {
     torch.bfloat16: tiles.BFLOAT16,
     torch.uint8: tiles.INT8,
 }
+_STREAMS = 8
+_LINE = 64
 # Packing goes a band of rows at a time, so that it needs little memory beside the result.
 _BAND = 32 * PANEL
+
+
+class Layout(NamedTuple):
+    """As the kernels take it."""
+
+    format: int
+    panels: int
+    steps: int
+    panel_stride: int  # in bytes, within a stream
+    offsets: Tensor  # of each unit of a panel
+
+
+@cache
+def layout(outputs: int, inputs: int, dtype: torch.dtype) -> Layout:
+    format, panels = FORMATS[dtype], -(-outputs // PANEL)
+    steps = -(-inputs // GROUP) if format == tiles.INT8 else inputs
+    size = steps * STEP_UNITS[format] * UNIT_BYTES
+    panel_stride = round_up(size, _STREAMS * _LINE) // _STREAMS
+    stream_stride = panels * panel_stride | _LINE  # an odd number of lines: no shared cache sets
+    byte = torch.arange(0, size, UNIT_BYTES)
+    line = byte // _LINE
+    offsets = line % _STREAMS * stream_stride + line // _STREAMS * _LINE + byte % _LINE
+    return Layout(format, panels, steps, panel_stride, offsets)
 
 
 def pack_matrix(
@@ -25,33 +57,32 @@ def pack_matrix(
 ) -> Matrix:
     """`weight` is [outputs, inputs]; a `dtype` of uint8 quantises it."""
     outputs, inputs = weight.shape
-    panels = -(-outputs // PANEL)
-    steps = -(-inputs // GROUP) if dtype == torch.uint8 else inputs
-    step_bytes = STEP_BYTES[FORMATS[dtype]]
-    data = arena.take(panels * steps * step_bytes).view(panels, steps, step_bytes).view(dtype)
+    _, panels, _, stride, _ = layout(outputs, inputs, dtype)
+    data = arena.take(_STREAMS * (panels * stride | _LINE)).view(_STREAMS, -1)
+    lines = data[:, : panels * stride].unflatten(1, (panels, -1, _LINE)).permute(1, 2, 0, 3)
     for first in range(0, outputs, _BAND):
         band = weight[first : first + _BAND]
         band = pad(band, (0, 0, 0, -len(band) % PANEL)).reshape(-1, PANEL, inputs)
-        _fill(data[first // PANEL :][: len(band)], band)
-    start = torch.zeros(round_up(outputs, PANEL) if bias is not None else PANEL)
+        packed = _pack_panels(band, dtype)
+        packed = pad(packed, (0, _STREAMS * stride - packed.shape[1]))
+        lines[first // PANEL :][: len(band)] = packed.view(len(band), -1, _STREAMS, _LINE)
     if bias is not None:
-        start[:outputs] = bias
-    return Matrix(outputs, inputs, data, start)
+        bias = pad(bias.float(), (0, -outputs % PANEL))
+    return Matrix(outputs, inputs, data.view(dtype), bias)
 
 
-def _fill(panels: Tensor, band: Tensor) -> None:
-    """From [panels, PANEL, inputs] to [panels, steps, one step]."""
-    if panels.dtype == torch.bfloat16:
-        pairs = band.unflatten(1, (2, LANES)).permute(0, 3, 2, 1)
-        panels.unflatten(2, (LANES, 2)).copy_(pairs)
-    elif panels.dtype == torch.uint8:
+def _pack_panels(band: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [panels, PANEL, inputs] to [panels, bytes]."""
+    if dtype == torch.uint8:
         groups = pad(band.float(), (0, -band.shape[2] % GROUP)).unflatten(2, (-1, GROUP))
         scales = (groups.abs().amax(-1, keepdim=True) / 127).half().clamp(min=2**-24)
         values = ((groups / scales).round().clamp(-127, 127) + 128).to(torch.uint8)
         words = values.unflatten(3, (-1, 4)).permute(0, 2, 3, 1, 4)
-        panels[:, :, : GROUP * PANEL] = words.flatten(2)
-        panels[:, :, GROUP * PANEL :] = (
-            scales[..., 0].mT.flatten().view(torch.uint8).view(len(band), -1, 2 * PANEL)
-        )
-    else:
-        panels.copy_(band.mT)
+        return torch.cat([_bytes(words, 2), _bytes(scales[..., 0].mT, 2)], 2).flatten(1)
+    if dtype == torch.bfloat16:
+        band = band.unflatten(1, (2, LANES)).transpose(1, 2).flatten(1, 2)
+    return _bytes(band.to(dtype).mT, 1)
+
+
+def _bytes(tensor: Tensor, kept: int) -> Tensor:
+    return tensor.flatten().view(torch.uint8).view(*tensor.shape[:kept], -1)

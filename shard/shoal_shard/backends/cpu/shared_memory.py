@@ -52,8 +52,15 @@ class SharedMemory:
         if key not in self._widths:
             self._widths[key] = torch.tensor(key)
         arguments = exchange.Exchange(
-            *(x, out, self._widths[key], adds),
-            *(self._shared, group.rank, group.size, self._status, group.timeout),
+            x=x,
+            out=out,
+            widths=self._widths[key],
+            adds=adds,
+            shared=self._shared,
+            rank=group.rank,
+            ranks=group.size,
+            status=self._status,
+            timeout=group.timeout,
         )
         return Call(exchange.exchange, arguments, ALL_ROWS)
 

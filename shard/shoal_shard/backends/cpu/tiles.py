@@ -1,15 +1,18 @@
 """The inner loop of every matrix product: a few rows times one panel, summed in registers.
 
-A panel is PANEL adjacent output columns, stored one depth step after another, so that it is read
-as one stream. Each output is a single chain of multiply-adds in depth order, whatever the number
-of rows in its tile. The loops are emitted as LLVM IR, once for each number of rows.
+A panel is PANEL adjacent output columns, one depth step after another. Each output is a single
+chain of multiply-adds in depth order, whatever the number of rows in its tile. The loops are
+emitted as LLVM IR, once for each number of rows.
 
-| Format   | One step of a panel                                                          |
-|----------|------------------------------------------------------------------------------|
-| FLOAT32  | PANEL floats                                                                 |
-| FLOAT16  | PANEL halves                                                                 |
-| BFLOAT16 | LANES words; word j holds column j in its low half and j + LANES in its high |
-| INT8     | GROUP depths: [GROUP / 4, PANEL, 4] bytes offset by 128, then PANEL scales   |
+A panel is read in units of one vector register, found through a table of byte offsets, so that the
+same loop serves packed weights and pages of the KV cache.
+
+| Format   | Units | One step of a panel                                                    |
+|----------|-------|------------------------------------------------------------------------|
+| FLOAT32  | 2     | PANEL floats                                                           |
+| FLOAT16  | 1     | PANEL halves                                                           |
+| BFLOAT16 | 1     | LANES words, each with columns j (low half) and j + LANES (high half)  |
+| INT8     | 17    | GROUP depths: [GROUP / 4, PANEL, 4] bytes offset by 128, PANEL scales  |
 
 For INT8, a step of a row is GROUP signed bytes, their scale, and -128 times their sum.
 """
@@ -22,22 +25,22 @@ from numba import types
 from numba.core import cgutils
 
 from shoal_shard.backends.cpu.compiler import HAS_BYTE_DOT, LANES, REGISTERS, intrinsic, jit
-from shoal_shard.backends.cpu.pointers import I32, I64, Bytes, Floats, call
+from shoal_shard.backends.cpu.pointers import I32, I64, Bytes, Floats, Longs, call
 from shoal_shard.backends.cpu.vectors import broadcast
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 PANEL = 2 * LANES
 GROUP = 32
 GROUP_WORDS = GROUP // 4 + 2
-STEP_BYTES = (4 * PANEL, 2 * PANEL, 2 * PANEL, (GROUP + 2) * PANEL)
-
-_FLOAT_ROWS = 12 if REGISTERS == 32 else 6
-_INT8_ROWS = 6 if REGISTERS == 32 else 2
-_CACHE_LINE = 64
+UNIT_BYTES = 4 * LANES
+STEP_UNITS = (2, 1, 1, GROUP // 2 + 1)
+TALLEST = (12, 12, 12, 6) if REGISTERS == 32 else (6, 6, 6, 2)  # rows in one tile
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _INTS = ir.VectorType(I32, LANES)
+
+_Unit = Callable[[int], Any]  # emits the address of one of a step's units
 
 
 class _Emitter(NamedTuple):
@@ -57,33 +60,36 @@ class _Emitter(NamedTuple):
         operands = [a, b, self.builder.load(total)]
         self.builder.store(call(self.builder, f"llvm.fma.v{LANES}f32", _FLOATS, operands), total)
 
-    def weights(self, panel: Any) -> list[Any]:
+    def halves(self, unit: Any) -> list[Any]:
+        return [self.builder.fpext(self.read(unit, half, _HALVES), _FLOATS) for half in (0, 1)]
+
+    def weights(self, unit: _Unit) -> list[Any]:
         builder = self.builder
         if self.format == FLOAT32:
-            return [self.read(panel, half, _FLOATS) for half in (0, 1)]
+            return [self.read(unit(half), 0, _FLOATS) for half in (0, 1)]
         if self.format == FLOAT16:
-            return [builder.fpext(self.read(panel, half, _HALVES), _FLOATS) for half in (0, 1)]
-        words = self.read(panel, 0, _INTS)
+            return self.halves(unit(0))
+        words = self.read(unit(0), 0, _INTS)
         low = builder.shl(words, _INTS([16] * LANES))
         high = builder.and_(words, _INTS([-(1 << 16)] * LANES))
         return [builder.bitcast(half, _FLOATS) for half in (low, high)]
 
-    def float_step(self, rows: list[Any], panel: Any, sums: list[list[Any]]) -> None:
-        weights = self.weights(panel)
+    def float_step(self, rows: list[Any], unit: _Unit, sums: list[list[Any]]) -> None:
+        weights = self.weights(unit)
         for row, totals in zip(rows, sums, strict=True):
             value = self.spread(row, 0, ir.FloatType())
             for total, weight in zip(totals, weights, strict=True):
                 self.accumulate(total, value, weight)
 
-    def int8_step(self, rows: list[Any], panel: Any, sums: list[list[Any]]) -> None:
+    def int8_step(self, rows: list[Any], unit: _Unit, sums: list[list[Any]]) -> None:
         builder, words = self.builder, GROUP // 4
         dots = [[self.spread(row, words + 1, I32)] * 2 for row in rows]
         for word in range(words):
-            weights = [self.read(panel, 2 * word + half, _INTS) for half in (0, 1)]
+            weights = [self.read(unit(2 * word + half), 0, _INTS) for half in (0, 1)]
             for row, pair in zip(rows, dots, strict=True):
                 values = self.spread(row, word, I32)
                 pair[:] = [self.byte_dot(*both, values) for both in zip(pair, weights, strict=True)]
-        scales = [builder.fpext(self.read(panel, GROUP + h, _HALVES), _FLOATS) for h in (0, 1)]
+        scales = self.halves(unit(2 * words))
         for row, pair, totals in zip(rows, dots, sums, strict=True):
             row_scale = self.spread(row, words, ir.FloatType())
             for total, dot, scale in zip(totals, pair, scales, strict=True):
@@ -110,8 +116,8 @@ class _Emitter(NamedTuple):
         return total
 
     def tile(self, height: int, args: Any) -> None:
-        x, x_stride, panel, panel_stride, steps, start, start_stride, out, out_stride = args[:9]
-        ahead, ahead_stride = args[9:]
+        x, x_stride, panel, offsets, steps, start, start_stride, out, out_stride = args[:9]
+        ahead, ahead_offsets, slowdown = args[9:]
         builder = self.builder
 
         def at(pointer: Any, index: Any, stride: Any) -> Any:
@@ -123,16 +129,18 @@ class _Emitter(NamedTuple):
             for row in starts
         ]
         rows = [at(x, I64(row), x_stride) for row in range(height)]
-        emit_step, words = (
-            (self.int8_step, GROUP_WORDS) if self.format == INT8 else (self.float_step, 1)
-        )
+        emit_step = self.int8_step if self.format == INT8 else self.float_step
+        words, units = I64(GROUP_WORDS if self.format == INT8 else 1), I64(STEP_UNITS[self.format])
         with cgutils.for_range(builder, steps) as loop:
-            soon = at(ahead, loop.index, ahead_stride)
-            for offset in range(0, STEP_BYTES[self.format], _CACHE_LINE):
-                operands = [builder.gep(soon, [I64(offset)]), I32(0), I32(2), I32(1)]
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
-            here = [at(row, loop.index, I64(words)) for row in rows]
-            emit_step(here, at(panel, loop.index, panel_stride), sums)
+            now = at(offsets, loop.index, units)
+            soon = at(ahead_offsets, builder.lshr(loop.index, slowdown), units)
+
+            def unit(index: int) -> Any:
+                wanted = builder.gep(ahead, [self.read(soon, index, I64)])
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), [wanted, I32(0), I32(2), I32(1)])
+                return builder.gep(panel, [self.read(now, index, I64)])
+
+            emit_step([at(row, loop.index, words) for row in rows], unit, sums)
         for row, totals in enumerate(sums):
             target = builder.bitcast(at(out, I64(row), out_stride), _FLOATS.as_pointer())
             for half, total in enumerate(totals):
@@ -140,8 +148,7 @@ class _Emitter(NamedTuple):
 
 
 def _multiplier(format: int) -> Callable[..., None]:
-    tallest = _INT8_ROWS if format == INT8 else _FLOAT_ROWS
-    step_bytes = STEP_BYTES[format]
+    tallest, units = TALLEST[format], STEP_UNITS[format]
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         done = builder.append_basic_block()
@@ -158,24 +165,26 @@ def _multiplier(format: int) -> Callable[..., None]:
     def multiply(
         rows: int,
         x: tuple[Floats, int],
-        panel: tuple[Bytes, int],
+        panel: tuple[Bytes, Longs],
         steps: int,
         start: tuple[Floats, int],
         out: tuple[Floats, int],
-        ahead: Bytes,
+        ahead: tuple[Bytes, Longs],
     ) -> None:
-        """out = start + x @ panel, each given with its stride. Prefetches a panel at `ahead`."""
+        """out = start + x @ panel, each with its stride or offsets. Prefetches `ahead`."""
         tiles = (rows + tallest - 1) // tallest
-        share = (step_bytes + tiles - 1) // tiles
+        slowdown = 0  # the tiles take turns to prefetch, so that memory is never left idle
+        while 2 << slowdown <= tiles:
+            slowdown += 1
         first = 0
         for index in range(tiles):
-            end = rows * (index + 1) // tiles
+            end, turn = rows * (index + 1) // tiles, min(index, (1 << slowdown) - 1)
             operands = (
                 *(x[0] + first * x[1], x[1]),
                 *(panel[0], panel[1], steps),
                 *(start[0] + first * start[1], start[1]),
                 *(out[0] + first * out[1], out[1]),
-                *(ahead + index * share * steps, share),
+                *(ahead[0], ahead[1] + turn * (steps >> slowdown) * units, slowdown),
             )
             tile(end - first, operands)
             first = end

@@ -14,6 +14,7 @@ from shoal_shard.backends.cpu.pointers import (
     Bytes,
     Floats,
     Ints,
+    Longs,
     Rows,
     as_floats,
     as_shorts,
@@ -59,6 +60,9 @@ class Attention(NamedTuple):
 
     keys: Bytes
     values: Bytes
+    key_offsets: Longs  # of the units in one panel of a page
+    value_offsets: Longs
+    page_offsets: Longs  # of consecutive units
     item_size: int  # of the cache: 2 or 4
     rotary: Floats
     rotary_size: int
@@ -123,16 +127,16 @@ def _rotate(op: Attention, head: Floats, position: int, scale: float, out: Float
 class _Tile(NamedTuple):
     """Some adjacent tokens of one sequence, times the query heads that share one KV head."""
 
-    count: int
+    size: int
     heads: int
     first_position: int
     kv_head: int
     table: Ints
-    queries: Floats  # [count, padded size]
-    outputs: Floats  # [count, padded size], not yet divided by the totals
-    scores: Floats  # [count, _SCORES]
-    peaks: Floats  # [count]
-    totals: Floats  # [count]
+    queries: Floats  # [size, padded size]
+    outputs: Floats  # [size, padded size], not yet divided by the totals
+    scores: Floats  # [size, _SCORES]
+    peaks: Floats  # [size]
+    totals: Floats  # [size]
     zeros: Floats  # [PANEL]
 
 
@@ -151,7 +155,7 @@ def attend(address: int, task: int, rows: int, sequences: int, scratch: int) -> 
     table = op.block_tables + op.table_rows[sequence] * op.table_width
     tile = _new_tile(op, tokens * heads, heads, op.positions[first], kv_head, table, scratch)
 
-    for query in range(tile.count):
+    for query in range(tile.size):
         token, column = first + query // heads, (first_head + query % heads) * op.head_size
         scale = op.scale / op.soft_cap if op.soft_cap else op.scale * LOG2_E
         target = tile.queries + query * op.padded_size
@@ -162,7 +166,7 @@ def attend(address: int, task: int, rows: int, sequences: int, scratch: int) -> 
     for span in range(low // _SPAN * _SPAN, high, _SPAN):
         _attend_span(op, tile, max(span, low), min(span + _SPAN, high), high)
 
-    for query in range(tile.count):
+    for query in range(tile.size):
         token, column = first + query // heads, (first_head + query % heads) * op.head_size
         for i in range(0, op.head_size, WIDTH):
             output = load(tile.outputs + query * op.padded_size + i, WIDTH, 0.0)
@@ -211,26 +215,26 @@ def _page(op: Attention, tile: _Tile, cache: Bytes, position: int, size: int) ->
 def _attend_span(op: Attention, tile: _Tile, low: int, high: int, end: int) -> None:
     """Positions `low` to `high` of `end`. Each product prefetches a page that a later one reads."""
     item, padded = op.item_size, op.padded_size
+    queries, zeros = (tile.queries, padded), (tile.zeros, 0)
     for first in range(low, high, BLOCK):
         keys = _page(op, tile, op.keys, first, op.head_size)
-        ahead = _page(op, tile, op.values, first, padded)
+        values = _page(op, tile, op.values, first, padded)
         for column in range(0, BLOCK, PANEL):
-            queries, scores = (
-                (tile.queries, padded),
-                (tile.scores + (first - low + column), _SCORES),
-            )
-            panel, soon = (keys + column * item, BLOCK * item), ahead + column * padded * item
-            _multiply(op, tile.count, queries, panel, op.head_size, (tile.zeros, 0), scores, soon)
-    for query in range(tile.count):
+            scores = tile.scores + (first - low + column), _SCORES
+            panel = keys + column * item, op.key_offsets
+            ahead = values + column * padded * item, op.page_offsets
+            _multiply(op, tile.size, queries, panel, op.head_size, zeros, scores, ahead)
+    for query in range(tile.size):
         _soften(op, tile, query, low, high)
     for first in range(low, high, BLOCK):
+        keys = _page(op, tile, op.keys, min(first + _SPAN, end - 1), op.head_size)
         values = _page(op, tile, op.values, first, padded)
-        ahead = _page(op, tile, op.keys, min(first + _SPAN, end - 1), op.head_size)
-        steps = min(BLOCK, high - first)
+        weights = tile.scores + (first - low), _SCORES
         for column in range(0, op.head_size, PANEL):
-            weights, sums = (tile.scores + (first - low), _SCORES), (tile.outputs + column, padded)
-            panel, soon = (values + column * item, padded * item), ahead + column * BLOCK * item
-            _multiply(op, tile.count, weights, panel, steps, sums, sums, soon)
+            sums = tile.outputs + column, padded
+            panel = values + column * item, op.value_offsets
+            ahead = keys + column * BLOCK * item, op.page_offsets
+            _multiply(op, tile.size, weights, panel, min(BLOCK, high - first), sums, sums, ahead)
 
 
 @jit
@@ -238,11 +242,11 @@ def _multiply(
     op: Attention,
     rows: int,
     x: tuple[Floats, int],
-    panel: tuple[Bytes, int],
+    panel: tuple[Bytes, Longs],
     steps: int,
     start: tuple[Floats, int],
     out: tuple[Floats, int],
-    ahead: Bytes,
+    ahead: tuple[Bytes, Longs],
 ) -> None:
     if op.item_size == 2:
         multiply_float16(rows, x, panel, steps, start, out, ahead)

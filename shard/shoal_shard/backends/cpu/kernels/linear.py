@@ -1,6 +1,6 @@
 """Products with packed weights, and embedding look-ups from the same panels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from shoal_shard.backends.cpu.pointers import (
     Bytes,
     Floats,
     Ints,
+    Longs,
     Rows,
     as_bytes,
     as_floats,
@@ -23,8 +24,11 @@ from shoal_shard.backends.cpu.tiles import (
     FLOAT32,
     GROUP,
     GROUP_WORDS,
+    INT8,
     PANEL,
-    STEP_BYTES,
+    STEP_UNITS,
+    TALLEST,
+    UNIT_BYTES,
     multiply_bfloat16,
     multiply_float16,
     multiply_float32,
@@ -41,33 +45,40 @@ from shoal_shard.backends.cpu.vectors import (
     total,
 )
 
+# When a panel is read only once, prefetching just ahead in each stream beats a whole panel ahead.
+_NEAR_BYTES = 768
+
 
 class Linear(NamedTuple):
     x: Rows
     out: Rows
     weights: Bytes
+    bias: Floats
+    band: int  # rows in a task: few enough to stay in cache while the panels stream by
     format: int
     panels: int
     steps: int
-    bias: Floats
-    bias_stride: int  # from one panel's to the next: 0 where all share the same zeros
-    band: int  # rows in a task: few enough to stay in cache while the panels stream by
+    panel_stride: int
+    offsets: Longs
 
 
-def linear(address: int, task: int, rows: int, _sequences: int, _scratch: int) -> None:
+def linear(address: int, task: int, rows: int, _sequences: int, scratch: int) -> None:
     op = unpack(Linear, address)
     first, index = task // op.panels * op.band, task % op.panels
     height = min(op.band, rows - first)
-    step_bytes = STEP_BYTES[op.format]
-    weights = op.weights + index * op.steps * step_bytes
+    weights = op.weights + index * op.panel_stride
+    ahead = weights + (_NEAR_BYTES if height <= TALLEST[op.format] else op.panel_stride)
+    start = as_floats(scratch)
+    for column in range(PANEL):
+        start[column] = op.bias[index * PANEL + column] if op.bias else 0.0
     operands = (
         height,
         (row(op.x, first), op.x[1]),
-        (weights, step_bytes),
+        (weights, op.offsets),
         op.steps,
-        (op.bias + index * op.bias_stride, np.int64(0)),
+        (start, np.int64(0)),
         (row(op.out, first) + index * PANEL, op.out[1]),
-        weights + op.steps * step_bytes,
+        (ahead, op.offsets),
     )
     if op.format == BFLOAT16:
         multiply_bfloat16(*operands)
@@ -109,35 +120,39 @@ class Embed(NamedTuple):
     ids: Ints
     out: Rows
     weights: Bytes
-    format: int
-    steps: int
     first_id: int
-    count: int
+    tokens: int
     width: int
     scale: float
+    format: int
+    panel_stride: int
+    offsets: Longs
 
 
 def embed(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
     op = unpack(Embed, address)
     out, index = row(op.out, task), op.ids[task] - op.first_id
-    panel = op.weights + index // PANEL * op.steps * STEP_BYTES[op.format]
+    panel = op.weights + index // PANEL * op.panel_stride
     for depth in range(op.width):
-        value = _weight(panel, op.format, index % PANEL, depth) if 0 <= index < op.count else 0.0
+        value = _weight(op, panel, index % PANEL, depth) if 0 <= index < op.tokens else 0.0
         out[depth] = np.float32(value) * np.float32(op.scale)
 
 
 @jit
-def _weight(panel: Bytes, format: int, column: int, depth: int) -> float:
-    value: float
-    if format == BFLOAT16:
-        bits = as_shorts(panel)[depth * PANEL + column % LANES * 2 + column // LANES]
-        value = np.uint32(np.uint32(bits) << 16).view(np.float32)  # type: ignore[assignment]
-    elif format == FLOAT16:
-        value = from_float16(as_shorts(panel)[depth * PANEL + column])
-    elif format == FLOAT32:
-        value = as_floats(panel)[depth * PANEL + column]
-    else:
-        step = panel + depth // GROUP * STEP_BYTES[format]
-        byte = step[(depth % GROUP // 4 * PANEL + column) * 4 + depth % 4]
-        value = (np.int64(byte) - 128) * from_float16(as_shorts(step + GROUP * PANEL)[column])
-    return value
+def _weight(op: Embed, panel: Bytes, column: int, depth: int) -> Any:
+    step = (depth // GROUP if op.format == INT8 else depth) * STEP_UNITS[op.format] * UNIT_BYTES
+    if op.format == BFLOAT16:
+        bits = as_shorts(_byte(op, panel, step + column % LANES * 4 + column // LANES * 2))[0]
+        return np.uint32(np.uint32(bits) << 16).view(np.float32)
+    if op.format == FLOAT16:
+        return from_float16(as_shorts(_byte(op, panel, step + column * 2))[0])
+    if op.format == FLOAT32:
+        return as_floats(_byte(op, panel, step + column * 4))[0]
+    value = _byte(op, panel, step + (depth % GROUP // 4 * PANEL + column) * 4 + depth % 4)[0]
+    scale = as_shorts(_byte(op, panel, step + GROUP * PANEL + column * 2))[0]
+    return (np.int64(value) - 128) * from_float16(scale)
+
+
+@jit
+def _byte(op: Embed, panel: Bytes, index: int) -> Bytes:
+    return panel + op.offsets[index // UNIT_BYTES] + index % UNIT_BYTES

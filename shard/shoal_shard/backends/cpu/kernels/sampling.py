@@ -1,7 +1,7 @@
 """The passes over a whole row of logits that sampling needs. Each row is one task."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,10 +29,11 @@ _mix = jit(noise.mix)
 
 @jit
 def _peak(logits: Floats, width: int) -> float:
-    peaks = splat(-math.inf)
-    for i in range(0, width, WIDTH):
-        peaks = maximum(peaks, load(logits + i, width - i, -math.inf))
-    return largest(peaks)  # type: ignore[no-any-return]
+    even, odd = splat(-math.inf), splat(-math.inf)
+    for i in range(0, width, 2 * WIDTH):
+        even = maximum(even, load(logits + i, width - i, -math.inf))
+        odd = maximum(odd, load(logits + i + WIDTH, width - i - WIDTH, -math.inf))
+    return largest(maximum(even, odd))  # type: ignore[no-any-return]
 
 
 class Summarise(NamedTuple):
@@ -117,30 +118,43 @@ class Choose(NamedTuple):
     tokens: Longs
 
 
-_NOISE_CEILING = noise.CEILING
-
-
-def choose(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
+def choose(address: int, task: int, _rows: int, _sequences: int, scratch: int) -> None:
     op = unpack(Choose, address)
     logits, stream = row(op.logits, task), op.streams + 3 * task
-    peak, best, chosen = _peak(logits, op.width), -math.inf, -1
-    reach = _NOISE_CEILING if stream[0] else 0.0
-    # Nothing can win from further below the peak than noise can lift it.
-    floor = peak - 2 * reach if math.isfinite(peak) else math.nan
-    for first in range(0, op.width, WIDTH):
-        if not largest(load(logits + first, op.width - first, -math.inf)) >= floor:
+    peak = _peak(logits, op.width)
+    if not math.isfinite(peak):
+        op.tokens[task] = -1
+    elif stream[0]:
+        keys = np.int64(stream[1]), np.int64(stream[2])
+        op.tokens[task] = _noisy_argmax(logits, op.width, peak, keys, as_floats(scratch))
+    else:
+        token = 0
+        while largest(maximum(-math.inf, load(logits + token, op.width - token, peak))) < peak:
+            token += WIDTH
+        while logits[token] != peak:
+            token += 1
+        op.tokens[task] = token
+
+
+@jit
+def _noisy_argmax(
+    logits: Floats, width: int, peak: float, keys: tuple[Any, Any], bounds: Floats
+) -> int:
+    """Exact noise is dear, so it is worked out only where a cheap bound says that it could win."""
+    for token in range(width):
+        # The noise is under -log(gap), and a float's bits are just under its logarithm.
+        gap = np.float32(np.int32(_mix(token, keys[0], keys[1]) >> 1)) + np.float32(0.25)
+        log2_gap = np.float32(np.float32(gap).view(np.int32)) * np.float32(2**-23)
+        ceiling = (np.float32(127 + 31.01) - log2_gap) * np.float32(math.log(2))
+        bounds[token] = (logits[token] - peak) + ceiling
+    best, chosen = -math.inf, -1
+    for first in range(0, width, WIDTH):
+        if largest(maximum(-math.inf, load(bounds + first, width - first, -math.inf))) <= best:
             continue
-        for token in range(first, min(op.width, first + WIDTH)):
-            score = np.float64(logits[token]) - peak
-            if score + reach <= best:
-                continue
-            if stream[0]:
-                gap = (_mix(token, np.int64(stream[1]), np.int64(stream[2])) + 0.5) / 2.0**32
-                # The noise is under -log(gap), which is under the exponent of 1 / gap.
-                exponent = 1023 - (np.float64(gap).view(np.int64) >> 52)
-                if score + exponent * math.log(2) <= best:
-                    continue
-                score -= math.log(-math.log1p(-gap))
-            if score > best:
-                best, chosen = score, token
-    op.tokens[task] = chosen
+        for token in range(first, min(width, first + WIDTH)):
+            if bounds[token] > best:
+                exact_gap = (_mix(token, keys[0], keys[1]) + 0.5) / 2.0**32
+                score = np.float64(logits[token] - peak) - math.log(-math.log1p(-exact_gap))
+                if score > best:
+                    best, chosen = score, token
+    return chosen
