@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from shoal_router.admission import Places
@@ -19,7 +18,7 @@ from shoal_router.scheduling.scheduler import Scheduler
 from shoal_router.startup import Started, start_up
 from shoal_router.supervisor import Supervisor
 from shoal_router.validation import Prepared, Validator
-from shoal_router.workers import start_workers
+from shoal_router.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +41,11 @@ class Engine:
         cls, config: RouterConfig, on_shard_failure: Callable[[int, str], None]
     ) -> Self:
         """Waits for the shards and warms them up. Raises RouterError. May be cancelled."""
-        workers = start_workers(config.validation_workers)
+        workers = Workers(config.validation_workers)
         try:
-            started = await start_up(config, workers)
+            started = await start_up(config, workers.text)
         except BaseException:
-            workers.shutdown(wait=False)
+            workers.close()
             raise
         return cls(config, started, workers, on_shard_failure)
 
@@ -54,7 +53,7 @@ class Engine:
         self,
         config: RouterConfig,
         started: Started,
-        workers: ThreadPoolExecutor,
+        workers: Workers,
         on_shard_failure: Callable[[int, str], None],
     ) -> None:
         self.info = info = started.info
@@ -62,7 +61,7 @@ class Engine:
         self._text = started.text
         self._workers = workers
         parameters = started.group.infos[0].parameters
-        self._validator = Validator(config, info, parameters, started.text, workers)
+        self._validator = Validator(config, info, parameters, started.text, workers.grammar)
         self._places = Places(config.max_concurrent_requests)
         self._refusal: str | None = None  # why nothing more is admitted
 
@@ -159,7 +158,7 @@ class Engine:
         self._running.cancel()
         await asyncio.wait([self._running])
         await self._supervisor.close()
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
 
     async def _run(self) -> RouterError:
         try:

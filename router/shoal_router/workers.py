@@ -3,13 +3,25 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-# The grammar compiler recurses once for each level of a schema, and through its references. This
-# holds the deepest grammar that the size limit admits. It is address space, not memory.
+# The grammar compiler recurses through a schema's references, and must not overflow here on one
+# that passed its trial on another stack. This is address space, not memory.
 _STACK_BYTES = 256 * 2**20
 
 
-def start_workers(count: int) -> ThreadPoolExecutor:
-    workers = ThreadPoolExecutor(count, thread_name_prefix="validation")
+class Workers:
+    """Two pools, so that no prompt waits behind a slow grammar."""
+
+    def __init__(self, count: int) -> None:
+        self.text = ThreadPoolExecutor(count, thread_name_prefix="text")
+        self.grammar = _with_large_stacks(count)
+
+    def close(self) -> None:
+        for pool in (self.text, self.grammar):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _with_large_stacks(count: int) -> ThreadPoolExecutor:
+    workers = ThreadPoolExecutor(count, thread_name_prefix="grammar")
     # The pool starts a thread only when the others are busy, so keep them busy until all exist.
     started = threading.Event()
     usual = threading.stack_size(_STACK_BYTES)

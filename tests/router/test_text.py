@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
@@ -14,7 +15,6 @@ from shoal_router.errors import InvalidRequest, RouterError
 from shoal_router.text.detokenizer import Detokenizer
 from shoal_router.text.loading import load_text
 from shoal_router.text.stops import StopMatcher
-from shoal_router.workers import start_workers
 from tests.conftest import save_byte_tokenizer
 from tests.router.pretend_shard import router_config
 
@@ -85,7 +85,7 @@ def metaspace():
 
 @pytest.fixture(scope="module")
 def load():
-    with start_workers(1) as workers:
+    with ThreadPoolExecutor(1) as workers:
         yield lambda folder, **settings: load_text(router_config(folder, [], **settings), workers)
 
 

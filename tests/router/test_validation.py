@@ -1,3 +1,4 @@
+import asyncio
 import json
 import math
 
@@ -48,10 +49,15 @@ REFUSALS = [
     ({"grammar": ANY_OBJECT, "ignore_eos": True}, "ignore_eos"),
     ({"grammar": ANY_OBJECT, "parameters": {"min_new_tokens": 1}}, "min_new_tokens"),
     ({"grammar": Grammar("regex", "(a")}, "grammar is not valid"),
-    ({"grammar": Grammar("regex", "(" * 50_000 + ")" * 50_000)}, "grammar is not valid"),
+    ({"grammar": Grammar("regex", "(" * 5000 + ")" * 5000)}, "grammar is not valid"),
     ({"grammar": Grammar("regex", "[a&&b]")}, "grammar is not valid"),
     ({"grammar": Grammar("regex", "\ud800")}, "surrogate"),
     ({"grammar": Grammar("regex", "a" * 200_001)}, "at most 200000 characters"),
+    ({"grammar": Grammar("regex", "x" + "a?" * 5000)}, "10000 characters, but has 10001"),
+    (schema(json.dumps({"pattern": "a?" * 6000})), "but has 12000"),
+    (schema(json.dumps({"patternProperties": {"a?" * 6000: {}}})), "but has 12000"),
+    ({"grammar": Grammar("lark", f'start: %json {{"pattern": "{"a?" * 6000}"}}')}, "has 12000"),
+    (schema('{"$ref": "#"}'), "no token can satisfy it"),
     ({"grammar": Grammar("lark", "start: missing")}, "missing"),
     (schema("{"), "grammar is not valid"),
     (schema("false"), "grammar is not valid"),
@@ -84,15 +90,25 @@ async def test_requests_at_the_limits_are_served():
         assert await prepare(engine, **schema('{"items":' * 64 + "true" + "}" * 64))
 
 
-@on_loop
-async def test_the_longest_chain_of_references_does_not_overflow_the_stack():
+def chain_of_references():
     links = {str(index): {"$ref": f"#/d/{index + 1}"} for index in range(7400)}
-    chain = {"$ref": "#/d/0", "d": links | {"7400": {"type": "integer"}}}
-    source = json.dumps(chain, separators=",:")
-    assert 0.95 * MAX_GRAMMAR_CHARACTERS < len(source) <= MAX_GRAMMAR_CHARACTERS
+    return {"$ref": "#/d/0", "d": links | {"7400": {"type": "integer"}}}
+
+
+def countless_optional_properties():
+    return {"type": "object", "properties": {str(index): {} for index in range(18_000)}}
+
+
+@pytest.mark.parametrize("build", [chain_of_references, countless_optional_properties])
+@on_loop
+async def test_a_grammar_that_exhausts_the_compiler_harms_nobody(build):
+    source = json.dumps(build(), separators=",:")
+    assert len(source) <= MAX_GRAMMAR_CHARACTERS
     async with pretend_engine() as engine:
-        with pytest.raises(InvalidRequest, match="grammar is not valid"):
-            await prepare(engine, **schema(source))
+        refusal = asyncio.create_task(prepare(engine, **schema(source)))
+        assert await generate(engine)
+        with pytest.raises(InvalidRequest, match=r"simplify it|stack level exceeded"):
+            await refusal
 
 
 @on_loop

@@ -4,6 +4,7 @@ Invariant: a mask allows an EOS token only where the output satisfies the gramma
 """
 
 import json
+import re
 from collections.abc import Collection
 from functools import lru_cache
 
@@ -11,14 +12,19 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from shoal_router.errors import GenerationFailed, InvalidRequest
 from shoal_router.request import Grammar
+from shoal_router.text.grammar_trial import MAX_COMPILE_BYTES, MAX_COMPILE_SECONDS, is_affordable
 from shoal_router.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 64
+# One step through a regex can cost the square of its length, at any point in the output.
+MAX_REGEX_CHARACTERS = 10_000
 
 # Between the parts of a JSON value: a space, or a new line and its indent. Given no bound, a
 # small model may write whitespace until it runs out of tokens.
 JSON_WHITESPACE = r" |\n[ \t]{0,16}"
+
+_EMBEDDED_SCHEMA = re.compile(r"%json\s*(?={)")
 
 
 class Constraint:
@@ -64,7 +70,7 @@ class GrammarCompiler:
             raise ValueError("the model has no EOS token")
         self._eos_token_ids = eos_token_ids
         self._tokenizer = LLTokenizer(tokenizer.backend.to_str(), eos_token=list(eos_token_ids))
-        self._compile_once = lru_cache(maxsize=32)(self._compile)
+        self._compile_once = lru_cache(maxsize=64)(self._compile)
 
     def compile(self, grammar: Grammar, vocab_size: int) -> Constraint:
         """For a worker thread. Raises InvalidRequest. Copy the result before advancing it."""
@@ -73,47 +79,74 @@ class GrammarCompiler:
                 f"a grammar must have at most {MAX_GRAMMAR_CHARACTERS} characters, "
                 f"but this has {len(grammar.source)}"
             )
-        return self._compile_once(grammar, vocab_size)
+        compiled = self._compile_once(grammar, vocab_size)
+        if isinstance(compiled, str):
+            raise InvalidRequest(compiled)
+        return compiled
 
-    def _compile(self, grammar: Grammar, vocab_size: int) -> Constraint:
+    def _compile(self, grammar: Grammar, vocab_size: int) -> Constraint | str:
+        """A refusal is returned, so that it is remembered too."""
         try:
             source = _translate(grammar)
         except ValueError as error:
-            raise InvalidRequest(f"the grammar is not valid: {error}") from None
+            return f"the grammar is not valid: {error}"
+        if not is_affordable(source):
+            return (
+                f"the grammar takes over {MAX_COMPILE_SECONDS} s or {MAX_COMPILE_BYTES >> 30} GiB "
+                "to compile: simplify it"
+            )
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         mask = matcher.compute_bitmask()[: -(-vocab_size // 8)]
         if matcher.is_error():
-            raise InvalidRequest(f"the grammar is not valid: {_reason(matcher)}")
+            return f"the grammar is not valid: {_reason(matcher)}"
         return Constraint(matcher, mask, self._eos_token_ids)
 
 
 def _translate(grammar: Grammar) -> str:
+    source = grammar.source
     if grammar.kind == "regex":
-        return LLMatcher.grammar_from_regex(grammar.source)
+        _check_regex_length("a regex", source)
+        return LLMatcher.grammar_from_regex(source)
     if grammar.kind == "lark":
-        return LLMatcher.grammar_from_lark(grammar.source)
-    if _is_too_deep(grammar.source):
-        raise ValueError(f"a schema may nest at most {MAX_SCHEMA_DEPTH} levels deep")
+        end = 0
+        while embedded := _EMBEDDED_SCHEMA.search(source, end):
+            end = _check_schema(source, embedded.end())
+        return LLMatcher.grammar_from_lark(source)
+    _check_schema(source.lstrip(), 0)
     return LLMatcher.grammar_from_json_schema(
-        grammar.source, defaults={"whitespace_pattern": JSON_WHITESPACE}
+        source, defaults={"whitespace_pattern": JSON_WHITESPACE}
     )
 
 
-def _is_too_deep(schema: str) -> bool:
+def _check_schema(source: str, start: int) -> int:
+    """Returns where the schema ends."""
+    too_deep = ValueError(f"a schema may nest at most {MAX_SCHEMA_DEPTH} levels deep")
     try:
-        level = [json.loads(schema)]
+        schema, end = json.JSONDecoder().raw_decode(source, start)
     except RecursionError:
-        return True
-    for _ in range(MAX_SCHEMA_DEPTH):
-        level = [
-            child
-            for value in level
-            if isinstance(value, dict | list)
-            for child in (value.values() if isinstance(value, dict) else value)
-        ]
-    return any(isinstance(value, dict | list) for value in level)
+        raise too_deep from None
+    unvisited = [(schema, 1)]
+    while unvisited:
+        value, depth = unvisited.pop()
+        if isinstance(value, str):  # keys and values both may be patterns
+            _check_regex_length("a string in a schema", value)
+        elif isinstance(value, dict | list):
+            if depth > MAX_SCHEMA_DEPTH:
+                raise too_deep
+            children = [*value, *value.values()] if isinstance(value, dict) else value
+            unvisited += [(child, depth + 1) for child in children]
+    return end
+
+
+def _check_regex_length(name: str, text: str) -> None:
+    if len(text) > MAX_REGEX_CHARACTERS:
+        raise ValueError(
+            f"{name} may have at most {MAX_REGEX_CHARACTERS} characters, but has {len(text)}"
+        )
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:500]
+    if matcher.get_error().startswith("NoExtension"):
+        return "no token can satisfy it"
+    return " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:500]
