@@ -16,7 +16,7 @@ from shoal_launcher.settings import Settings
 
 @dataclass(frozen=True)
 class Machine:
-    gpus: Sequence[str]  # the UUIDs that the driver lists
+    gpus: Sequence[str]  # their UUIDs or, without nvidia-smi, the names of their device files
     torch_has_cuda: bool
 
 
@@ -27,7 +27,7 @@ class Assignment:
     notice: str | None = None
 
 
-def inspect_machine() -> Machine:
+def inspect_machine(device_files: Path = Path("/dev")) -> Machine:
     try:
         command = ["nvidia-smi", "--list-gpus"]
         listing = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
@@ -36,7 +36,8 @@ def inspect_machine() -> Machine:
     torch = importlib.util.find_spec("torch")
     libraries = Path(torch.origin).with_name("lib") if torch and torch.origin else None
     return Machine(
-        gpus=re.findall(r"UUID: (GPU-[\w-]+)", listing),
+        gpus=re.findall(r"UUID: (GPU-[\w-]+)", listing)
+        or [path.name for path in device_files.glob("nvidia[0-9]*")],
         torch_has_cuda=libraries is not None and any(libraries.glob("libtorch_cuda*")),
     )
 

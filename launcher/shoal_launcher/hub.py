@@ -74,7 +74,8 @@ class Repository:
         config = self._cached(self._layout.config, revision)
         if config and config.parent.name == sha and all(self._cached(n, sha) for n in names):
             return config.parent
-        logger.info("Downloading %d files of %s", len(names), self._name)
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        logger.info("Downloading %s%s from %s", names[0], more, self._name)
         try:
             folder = huggingface_hub.snapshot_download(
                 self._name,

@@ -1,6 +1,7 @@
 """Finds a model or an adapter: in a folder, in the download cache, or on the Hugging Face Hub."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from typing import Any
 
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,8 @@ def _resolve(
         if not (folder / layout.config).exists():
             raise LaunchError(f"{folder} holds no {layout.kind}: it has no {layout.config}")
         check(read_json(folder / layout.config))
+        if revision:
+            logger.warning("Revision %s is ignored: %s is a folder", revision, source)
         return Snapshot(folder.absolute())
     if source.startswith(("/", ".", "~")):
         raise LaunchError(f"{layout.kind} {source} is not a folder: give the folder or a Hub id")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from click import Choice
 
-from shoal_launcher.flags import COUNT, PORT, POSITIVE, TEXT, Flag, Number, Role
+from shoal_launcher.flags import COUNT, POSITIVE, TEXT, Flag, Number, Role
 
 IGNORED = "Ignored: "
 _CHUNKED = "prompts are always computed in chunks, beside running requests."
@@ -40,8 +40,9 @@ class TgiSettings:
     disable_custom_kernels: Annotated[bool, Flag(
         Role.LAUNCHER, bool, IGNORED + "for plain torch, use --backend reference.",
     )] = False
-    prometheus_port: Annotated[int | None, Flag(
-        Role.LAUNCHER, PORT, IGNORED + "metrics are at /metrics on the HTTP port.",
+    # Text, because Kubernetes sets PROMETHEUS_PORT to a URL wherever a service has that name.
+    prometheus_port: Annotated[str | None, Flag(
+        Role.LAUNCHER, TEXT, IGNORED + "metrics are at /metrics on the HTTP port.",
     )] = None
     usage_stats: Annotated[str | None, Flag(
         Role.LAUNCHER, Choice(["on", "off", "no-stack"]), IGNORED + "Shoal reports no usage.",

@@ -24,10 +24,9 @@ START_SECONDS = 240
 
 
 def clean_environment(extra=None):
-    """Ours, without any variable that Shoal would take for a setting."""
-    return child_environment(DEFAULTS, Role.LAUNCHER) | {
-        k: str(v) for k, v in (extra or {}).items()
-    }
+    """Ours, without any variable that Shoal would take for a setting. GPUs must be asked for."""
+    extra = {"DEVICE": "cpu", **(extra or {})}
+    return child_environment(DEFAULTS, Role.LAUNCHER) | {k: str(v) for k, v in extra.items()}
 
 
 def wait_until(condition, timeout=30):

@@ -189,3 +189,16 @@ def test_recovery(launch, faults):
     # No restart is left, and no request is open to notice.
     os.kill(server.shard_pids[0], signal.SIGKILL)
     assert_group_failed(server, [], footprint, rank=0, within=PROMPT_SECONDS)
+
+
+def test_replacements_that_cannot_start_end_the_wait(launch, faults):
+    server = launch("--max-shard-restarts", 1, shards=1).wait_ready()
+    footprint = Footprint(server)
+    faults.order(0, "sleep 0.02")
+    stream = Stream(server).wait_tokens()
+    faults.order(0, "die-at-start")
+    os.kill(server.shard_pids[0], signal.SIGKILL)
+    assert stream.wait().error and not stream.finished
+    assert server.wait_exit() == 1
+    assert server.reason == "shard rank 0 exited with status 127"
+    footprint.wait_gone()

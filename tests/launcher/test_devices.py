@@ -85,7 +85,11 @@ def test_the_machine_is_read_from_nvidia_smi_and_the_files_of_torch(tmp_path, mo
     import torch
 
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert inspect_machine() == Machine([], torch_has_cuda=torch.version.cuda is not None)
+    assert inspect_machine(tmp_path) == Machine([], torch_has_cuda=torch.version.cuda is not None)
+
+    (tmp_path / "nvidia3").touch()
+    (tmp_path / "nvidiactl").touch()
+    assert inspect_machine(tmp_path).gpus == ["nvidia3"]
 
     program = tmp_path / "nvidia-smi"
     program.write_text(
@@ -94,4 +98,4 @@ def test_the_machine_is_read_from_nvidia_smi_and_the_files_of_torch(tmp_path, mo
         "echo '  MIG 1g.10gb Device 0: (UUID: MIG-bb-22)'\n"
     )
     program.chmod(0o755)
-    assert inspect_machine().gpus == ["GPU-aa-11"]
+    assert inspect_machine(tmp_path).gpus == ["GPU-aa-11"]
