@@ -80,11 +80,11 @@ class Metrics:
         if plan.admitted:
             self._next_size.observe(len(plan.admitted))
         if plan.num_chunks and plan.num_decoding:
-            self._concats.labels("chunking").inc()
-            self._concat_duration.labels("decode").observe(0)
+            self._concats.inc()
+            self._concat_duration.observe(0)
 
     def observe_filter(self, seconds: float) -> None:
-        self._filter_duration.labels("decode").observe(seconds)
+        self._filter_duration.observe(seconds)
 
     def count_failed_step(self, plan: Plan) -> None:
         self._steps.labels(_method(plan)).inc()
@@ -101,6 +101,7 @@ class Metrics:
     def _set_shards_up(self, up: bool) -> None:
         for rank in range(self._num_shards):
             self._shard_up.labels(rank).set(up)
+            self._shard_failures.labels(rank)  # so that the series exists before it first rises
 
     def _declare_requests(self, info: EngineInfo) -> None:
         counter, histogram = self._counter, self._histogram
@@ -131,11 +132,15 @@ class Metrics:
         self._step_duration = histogram("tgi_batch_inference_duration", "Round trip", "method")
         self._forward = histogram("tgi_batch_forward_duration", "Forward pass", "method")
         self._sampling = histogram("tgi_batch_decode_duration", "Sampling", "method")
-        self._filter_duration = histogram("tgi_batch_filter_duration", "FilterBatch", "method")
-        self._concats = counter("tgi_batch_concat", "Steps that mix chunks and streams", "reason")
+        self._filter_duration = histogram(
+            "tgi_batch_filter_duration", "FilterBatch", "method"
+        ).labels("decode")
+        self._concats = counter(
+            "tgi_batch_concat", "Steps that mix chunks and streams", "reason"
+        ).labels("chunking")
         self._concat_duration = histogram(
             "tgi_batch_concat_duration", "Always 0: joining a batch moves nothing", "method"
-        )
+        ).labels("decode")
         self._next_size = histogram(
             "tgi_batch_next_size", "Sequences that join in one step", buckets=range(1, 1025)
         )

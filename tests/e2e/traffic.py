@@ -2,7 +2,7 @@
 
 PASSAGE = (
     "A shoal is a group of fish that stay together for social reasons. When the group swims in the "
-    "same direction in a coordinated manner, it is said to be schooling. Fish gain many things from "
+    "same direction in a coordinated manner, it is said to be schooling. Fish gain much from "
     "this: defence against predators, better success in foraging, and a higher chance of finding a "
     "mate. "
 )
