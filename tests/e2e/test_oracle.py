@@ -1,0 +1,76 @@
+"""Real checkpoints, through all three processes, against plain transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.e2e.harness import SMOLLM, serve
+
+GPT2 = "openai-community/gpt2"
+NEW_TOKENS = 16
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):",
+    "Der Zug nach München fährt um 8 Uhr ab. 東京行きの電車は",
+    "A shoal is a group of fish that stay together for social reasons. If they also swim in the "
+    "same direction in a coordinated way, they are said to be schooling. Fish gain a great deal "
+    "from this: they spot predators sooner, find food faster, and meet more mates. They may even "
+    "save energy, because each fish rides the wake of the one ahead. Researchers who study this",
+]
+
+
+@cache
+def oracle(model_id):
+    """Greedy ids and their logprobs, for each prompt."""
+    tokenizer = AutoTokenizer.from_pretrained(model_id)
+    model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
+    answers = []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        output = model.generate(
+            **inputs,
+            max_new_tokens=NEW_TOKENS,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.cat(output.logits).log_softmax(1).max(1)
+        answers.append((best.indices.tolist(), best.values.tolist()))
+    return answers
+
+
+def ask(server, prompt, **parameters):
+    tokens = server.generate(prompt, max_new_tokens=NEW_TOKENS, **parameters)["details"]["tokens"]
+    return [token["id"] for token in tokens], [token["logprob"] for token in tokens]
+
+
+@pytest.mark.parametrize(("model_id", "shards"), [(GPT2, 2), (SMOLLM, 3)])
+def test_float32_matches_transformers_alone_batched_chunked_and_sharded(model_id, shards):
+    def answers(*flags):
+        # Without a prefix cache, so that the batch computes its prompts again.
+        flags = ("--model-id", model_id, "--dtype", "float32", *flags)
+        with serve(*flags, env={"PREFIX_CACHING": 0}) as server, ThreadPoolExecutor(5) as pool:
+            alone = [ask(server, prompt) for prompt in PROMPTS]
+            neighbour = pool.submit(ask, server, "Once upon a time", temperature=1.2, top_k=50)
+            assert list(pool.map(lambda prompt: ask(server, prompt), PROMPTS)) == alone
+            neighbour.result()
+            return alone
+
+    whole = answers()
+    for (ids, logprobs), expected in zip(whole, oracle(model_id), strict=True):
+        assert ids == expected[0]
+        assert logprobs == pytest.approx(expected[1], abs=1e-3)
+    assert answers("--num-shard", shards, "--max-batch-prefill-tokens", 32) == whole
+
+
+def test_the_default_16_bit_cache_stays_close(server):
+    errors = []
+    for prompt, expected in zip(PROMPTS, oracle(SMOLLM), strict=True):
+        ids, logprobs = ask(server, prompt)
+        assert ids == expected[0]
+        errors += [abs(a - b) for a, b in zip(logprobs, expected[1], strict=True)]
+    print(f"mean logprob error: {sum(errors) / len(errors):.1e}")
+    assert sum(errors) / len(errors) < 2e-3

@@ -1,0 +1,60 @@
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from shoal_proto.shard_pb2 import Order
+from shoal_shard.worker import OutOfOrder, Worker
+
+
+@pytest.fixture
+def worker():
+    worker = Worker()
+    worker.run(lambda: worker.begin_epoch(3))
+    return worker
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(20) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_steps_run_in_order_however_they_arrive(worker, pool, seed):
+    ran = []
+    steps = random.Random(seed).sample(range(20), 20)
+    calls = [pool.submit(worker.run, partial(ran.append, n), Order(epoch=3, step=n)) for n in steps]
+    for call in calls:
+        call.result(10)
+    assert ran == list(range(20))
+
+
+@pytest.mark.parametrize("order", [Order(epoch=2, step=1), Order(epoch=3, step=0)])
+def test_a_stale_or_repeated_step_is_refused_without_harm(worker, order):
+    worker.run(int, Order(epoch=3, step=0))
+    with pytest.raises(OutOfOrder, match="step 1 of epoch 3 is next"):
+        worker.run(pytest.fail, order)
+    assert worker.run(lambda: "fine", Order(epoch=3, step=1)) == "fine"
+
+
+def test_a_new_epoch_releases_steps_that_were_waiting(worker, pool):
+    early = pool.submit(worker.run, pytest.fail, Order(epoch=3, step=1))
+    time.sleep(0.05)
+    worker.run(lambda: worker.begin_epoch(4))
+    assert isinstance(early.exception(10), OutOfOrder)
+
+
+def test_after_a_failure_every_call_gets_its_error_and_nothing_runs(worker, pool):
+    ran, noticed = [], threading.Event()
+    early = pool.submit(worker.run, partial(ran.append, 1), Order(epoch=3, step=1))
+    with worker.watch(noticed.set), pytest.raises(ZeroDivisionError):
+        worker.run(lambda: 1 / 0, Order(epoch=3, step=0))
+    assert noticed.is_set()
+    assert isinstance(early.exception(10), ZeroDivisionError)
+    with pytest.raises(ZeroDivisionError):
+        worker.run(partial(ran.append, 2))
+    assert not ran
