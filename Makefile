@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= proto
 
-.PHONY: install run test lint proto check-proto
+.PHONY: install run test test-gpu bench-gpu soak lint proto check-proto check-wheel
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml requirements/dev.txt
+# TGI's client is for the tests, and its own pins would drag huggingface_hub years back.
+.venv/installed: pyproject.toml requirements/dev.txt requirements/pins.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable .
+	$(BIN)/pip install --quiet --constraint requirements/pins.txt \
+		--requirement requirements/dev.txt --editable '.[otlp,plot]'
+	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0
 	touch $@
 
 run: install
@@ -16,6 +19,18 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: install
+	TRITON_INTERPRET=0 $(BIN)/pytest -m gpu tests/gpu $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+soak: install
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+check-wheel: install
+	.ci/check-wheel
 
 lint: install
 	$(BIN)/ruff check
