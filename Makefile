@@ -27,7 +27,7 @@ bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 soak: install
-	$(BIN)/python benchmarks/soak.py $(ARGS)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 check-wheel: install
 	.ci/check-wheel
