@@ -13,7 +13,12 @@ _TIMED_TOKENS = {"cpu": 96, "cuda": 2048}
 _TIMED_CONTEXT = 2048
 # Between them: several tiles of queries, several splits of keys, and an entry of one token.
 _MIXED_LENGTHS = (150, 37, 3, 1)
-_MIXED_PARAMETERS = ({"top_p": 0.8}, {"top_k": 20}, {"typical_p": 0.8}, {})
+_MIXED_PARAMETERS: tuple[dict[str, float], ...] = (
+    {"top_p": 0.8},
+    {"top_k": 20},
+    {"typical_p": 0.8},
+    {},
+)
 
 
 class _Script:
@@ -76,7 +81,9 @@ class Rehearsal:
         """A few unlike prompts and then a decode of each, which between them use every kernel."""
         limits, script = self._limits, self._script()
         left = limits.max_step_tokens
-        for length, parameters in zip(_MIXED_LENGTHS[: self._rows], _MIXED_PARAMETERS, strict=False):
+        for length, parameters in zip(
+            _MIXED_LENGTHS[: self._rows], _MIXED_PARAMETERS, strict=False
+        ):
             if length := min(length, left, max(1, limits.max_sequence_tokens - 1)):
                 left -= length
                 sequence = script.add(length)

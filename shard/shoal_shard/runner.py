@@ -38,6 +38,7 @@ _CLOCKS = {
 class Runner:
     def __init__(self, model: Model, sampler: Sampler, limits: shard_pb2.WarmupRequest) -> None:
         backend = model.backend
+        model.limit_length(limits.max_sequence_tokens)
         self._model = model
         self._sampler = sampler
         self._clock = _CLOCKS[backend.device.type]

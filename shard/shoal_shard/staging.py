@@ -20,7 +20,7 @@ class Staging:
     def __init__(self, words: int, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
         self._host = torch.empty(words, dtype=torch.int32, pin_memory=on_gpu)
-        self._device = torch.empty_like(self._host, device=device) if on_gpu else self._host
+        self._device = torch.zeros_like(self._host, device=device) if on_gpu else self._host
         self._uploaded = torch.cuda.Event() if on_gpu else None
         self._words = self._host.numpy()
         self._reserved = self._used = 0

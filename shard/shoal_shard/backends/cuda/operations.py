@@ -96,7 +96,7 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float | None = None)
     actual, expected = actual[finite].double(), expected[finite].double()
     size = float(expected.norm()) + 0.01 * len(expected) ** 0.5 + 1e-9  # for results near zero
     error = float((actual - expected).norm()) / size
-    return None if error <= tolerance else f"is off by {error:.2%}, over the {tolerance:.2%} allowed"
+    return None if error <= tolerance else f"is off by {error:.2%}, over {tolerance:.2%}"
 
 
 def describe(error: Exception) -> str:

@@ -8,3 +8,8 @@
 - An index is widened to 64 bits before it is multiplied by a stride.
 - No kernel uses atomics: every rank must get the same bits from the same logits.
 """
+
+import os
+
+# Fused multiply-adds: Triton 3.9 warns unless this is set, as later releases turn them off.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

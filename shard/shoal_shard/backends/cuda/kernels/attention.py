@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Causal attention over the paged cache, for any mixture of prompt chunks and decodes.
 
 A tile's rows are (token, head) pairs that read one KV head, so a group shares each key it loads.

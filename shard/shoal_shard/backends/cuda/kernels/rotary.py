@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Rotates queries and keys, and writes keys and values to the cache, in one launch."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Norms and activations, in float32. A program takes one stretch of one token's row."""
 
 import torch

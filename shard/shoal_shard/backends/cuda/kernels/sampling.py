@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The passes over whole rows of logits that sampling needs. Each row is one program.
 
 Lanes keep their own running results, and meet once at the end of a pass.

@@ -1,0 +1,99 @@
+"""Warm-up and steps with real CUDA graphs, memory and clocks."""
+
+import gc
+
+import pytest
+import torch
+
+from shoal_proto import shard_pb2
+from shoal_shard.group import Group
+from shoal_shard.models import load_model
+from shoal_shard.rehearsal import Rehearsal
+from shoal_shard.warmup import warm_up
+from tests.shard.cuda.support import assert_same, play
+from tests.shard.support import Driver, shard_config
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.gpu
+
+LIMITS = shard_pb2.WarmupRequest(
+    max_rows=128, max_step_tokens=2048, max_sequence_tokens=4096, max_draft_tokens=2
+)
+
+
+@pytest.fixture
+def start(tiny_llama, device):
+    """Gives a driver whose runner has warmed up on the GPU, and warm-up's response."""
+
+    def start(prepare=lambda model: None, **changes):
+        gc.collect()  # the last test's cache
+        settings = {"dtype": "float32", "cuda_graphs": (1, 2, 4, 8, 16, 32)} | changes
+        config = shard_config(model_path=tiny_llama, device=device, **settings)
+        driver = on_the_cpu(tiny_llama)
+        driver.model = load_model(config, Group.join(config)).model
+        prepare(driver.model)
+        driver.runner, response = warm_up(driver.model, config, LIMITS)
+        return driver, response
+
+    return start
+
+
+def on_the_cpu(path):
+    return Driver(path, backend="reference", dtype="float32", rows=64)
+
+
+@pytest.mark.parametrize(
+    ("changes", "path"),
+    [({}, "cuda"), ({"cuda_graphs": ()}, "cuda-eager"), ({"backend": "reference"}, "reference")],
+)
+def test_every_path_answers_as_the_cpu_does(start, tiny_llama, changes, path):
+    driver, response = start(**changes)
+    assert response.backend == path
+    assert_same(play(driver, 0, 40), play(on_the_cpu(tiny_llama), 0, 40), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_16_bits_pass_the_checks(start, dtype):
+    assert start(dtype=dtype)[1].backend == "cuda"
+
+
+def test_serving_compiles_nothing_and_never_waits(start, monkeypatch):
+    driver, _ = start(dtype=None)
+    compiled, step = [], driver.runner.step
+    monkeypatch.setattr(
+        triton.knobs.runtime,
+        "jit_post_compile_hook",
+        lambda **facts: compiled.append(facts["repr"]),
+    )
+
+    def strict_step(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return step(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    driver.runner.step = strict_step
+    responses = play(driver, 1, 60)
+    driver.add(100, [5] * 1500)
+    responses.append(driver.step())
+    assert compiled == []
+    assert all(0 < each.forward_seconds < 5 and each.sampling_seconds > 0 for each in responses)
+
+
+def test_the_worst_step_fits_beside_the_cache(start):
+    driver, _ = start(cuda_memory_fraction=0.5)
+    Rehearsal(driver.runner, driver.model, LIMITS, []).worst_step()
+    _, total = torch.cuda.mem_get_info()
+    assert 0.4 < torch.cuda.memory_reserved() / total <= 0.5
+
+
+def test_a_broken_capture_falls_back(start, tiny_llama, caplog):
+    def wait_in_forward(model):
+        forward = model.forward
+        model.forward = lambda batch: (batch.slots[0].item(), forward(batch))[1]
+
+    driver, response = start(wait_in_forward)
+    assert response.backend == "cuda-eager"
+    assert "a capture failed" in caplog.text
+    assert_same(play(driver, 0, 10), play(on_the_cpu(tiny_llama), 0, 10), tolerance=2e-3)

@@ -1,0 +1,68 @@
+import contextlib
+import math
+import random
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from shoal_shard.batch import Entry
+from tests.shard.support import make_backend
+
+
+class Replayer:
+    """Stands in for `Recorder`. As in a graph, a replay has the shapes and addresses of its capture
+    and sees no later batch object, and a capture leaves its result unwritten."""
+
+    def session(self):
+        return contextlib.nullcontext()
+
+    def record(self, work):
+        result = work().fill_(math.nan)
+        return lambda: result.copy_(work()), result
+
+
+def torch_kernels():
+    """The reference's operations, but like the kernels they learn of entries from tensors alone."""
+    from shoal_shard.backends.cuda.operations import Operations
+
+    backend = make_backend("reference", threads=1)
+
+    def attend(q, k, v, spec, cache, batch):
+        spans = zip(batch.rows.tolist(), pairwise(batch.query_starts.tolist()), strict=True)
+        entries = [Entry(row, int(batch.positions[a]), b - a) for row, (a, b) in spans if a != b]
+        return backend.attend(q, k, v, spec, cache, replace(batch, entries=entries))
+
+    operations = Operations(*(getattr(backend, name) for name in Operations._fields))
+    return operations._replace(attend=attend)
+
+
+def play(driver, seed, steps):
+    """Sequences come and go, sample, draft and score at random. Returns each step's response."""
+    chance, responses = random.Random(seed), []
+    for _ in range(steps):
+        free = [row for row in range(6) if row not in driver.known]
+        for row in free[: chance.choice([0, 0, 1, 2]) if driver.known else 2]:
+            options = chance.choice([{}, {"top_p": 0.9, "temperature": 0.7}, {"typical_p": 0.8}])
+            ids = [chance.randrange(256) for _ in range(chance.choice([2, 5, 11, 40]))]
+            driver.add(row, ids, seed=row, parameters=options, score_from=chance.choice([None, 1]))
+        decoding = [row for row, known in driver.known.items() if driver.computed[row] == known - 1]
+        drafts = {row: [1, 2] for row in decoding if chance.random() < 0.2}
+        responses.append(driver.step(drafts=drafts))
+        if gone := [row for row in decoding if chance.random() < 0.3]:
+            driver.runner.remove(gone)
+            for row in gone:
+                del driver.known[row]
+    return responses
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert not ours.errors
+        assert (ours.token_counts, ours.token_ids) == (theirs.token_counts, theirs.token_ids)
+        assert _logprobs(ours) == pytest.approx(_logprobs(theirs), abs=tolerance)
+
+
+def _logprobs(response):
+    scores = response.prompt_scores
+    return [*response.logprobs, *(x for entry in sorted(scores) for x in scores[entry].logprobs)]

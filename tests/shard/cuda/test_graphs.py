@@ -1,0 +1,151 @@
+"""Buckets, padding and static buffers, through the code that a GPU runs."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shoal_proto import shard_pb2
+from shoal_shard.backends.cuda.graphs import Recorder, choose_buckets
+from shoal_shard.sampling.processors import PARAMETERS
+from tests.shard.cuda.support import Replayer, assert_same, play
+from tests.shard.support import Driver
+
+TGI_DEFAULT = (1, 2, 4, 8, 16, 32)
+
+
+def driver_for(path, backend="cuda", **changes):
+    return Driver(path, backend=backend, dtype="float32", threads=1, length=128, **changes)
+
+
+def test_the_default_buckets_reach_large_batches_with_little_padding():
+    buckets = choose_buckets(TGI_DEFAULT, 8192)
+    assert tuple(buckets[:6]) == TGI_DEFAULT
+    assert {128, 512} <= set(buckets)
+    for tokens in range(65, 513):
+        assert min(size for size in buckets if size >= tokens) <= 1.25 * tokens
+
+
+def test_buckets_stay_within_a_step():
+    assert choose_buckets((4, 1, 4, 9000), 20) == [1, 4, 20]
+    assert choose_buckets((3,), 40) == [3, 16, 32, 40]
+    assert choose_buckets((), 8192) == []
+
+
+@pytest.fixture
+def graph_events(monkeypatch):
+    """What each graph did, as ("capture" or "replay", its tokens)."""
+    events = []
+
+    class Watched(Replayer):
+        def record(self, work):
+            replay, result = super().record(work)
+            events.append(("capture", len(result)))
+            return lambda: (events.append(("replay", len(result))), replay()), result
+
+    monkeypatch.setattr("shoal_shard.backends.cuda.backend.Recorder", Watched)
+    monkeypatch.setattr("shoal_shard.backends.cuda.graphs._LARGER_BUCKETS", ())
+    return events
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_padding_changes_no_output(tiny_llama, use_kernels, graph_events, seed):
+    expected = play(driver_for(tiny_llama, "reference", rows=40), seed, 30)
+    driver = driver_for(tiny_llama, rows=40, cuda_graphs=(2, 4, 8, 24))
+    assert graph_events == [("capture", size) for size in (24, 8, 4, 2)]
+    graph_events.clear()
+
+    assert_same(play(driver, seed, 30), expected)
+    assert {kind for kind, _ in graph_events} == {"replay"}
+    assert len(set(graph_events)) >= 3
+    assert 15 <= len(graph_events) < 30  # the rest were too large
+
+
+def test_a_whole_model_through_the_kernels(tiny_llama, graph_events):
+    def responses(driver):
+        driver.add(1, list(range(3, 14)), seed=1, parameters={"top_p": 0.9}, score_from=1)
+        driver.add(0, [9, 8])
+        return [driver.step(chunk=10), driver.step(), driver.step(drafts={1: [7]})]
+
+    actual = responses(driver_for(tiny_llama, rows=3, cuda_graphs=(3,)))
+    assert_same(actual, responses(driver_for(tiny_llama, "reference")))
+    assert graph_events == [("capture", 3), ("replay", 3), ("replay", 3)]
+
+
+def test_a_second_step_may_start_before_the_first_is_read(tiny_llama, use_kernels):
+    def tokens(overlap):
+        driver = driver_for(tiny_llama, step_tokens=16, cuda_graphs=(4,))
+        driver.add(0, [3, 4, 5])
+        driver.step()
+        steps = [
+            shard_pb2.Step(rows=[0], starts=[start], counts=[1], samples=[True])
+            for start in range(3, 9)
+        ]
+        started = map(driver.runner.step, steps)
+        return [finish().token_ids[0] for finish in (list(started) if overlap else started)]
+
+    assert tokens(overlap=True) == tokens(overlap=False)
+
+
+class HostReads(TorchFunctionMode):
+    """Collects the calls that make a host wait for its GPU."""
+
+    NAMES = frozenset(
+        {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "tensor"}
+        | {"__bool__", "__int__", "__float__", "__index__", "as_tensor", "repeat_interleave"}
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        if name in ("__getitem__", "__setitem__"):
+            for index in args[1] if isinstance(args[1], tuple) else [args[1]]:
+                if isinstance(index, list) or getattr(index, "dtype", None) == torch.bool:
+                    self.found.add(name)
+        elif name in self.NAMES:
+            self.found.add(name)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("watermark", [False, True])
+def test_only_the_watermark_makes_a_step_wait_for_the_device(tiny_llama, watermark):
+    driver = driver_for(tiny_llama, rows=2)
+    parameters = {p.name: 1 if p.integer else 0.5 for p in PARAMETERS} | {"watermark": watermark}
+    driver.add(0, [3], parameters=parameters, logit_bias={4: 1}, seed=1, processed_logprobs=True)
+    driver.add(1, [3, 4], score_from=1, top_n=2)
+    reads, step = HostReads(), driver.runner.step
+
+    def watched_step(*arguments):
+        with reads:
+            return step(*arguments)
+
+    driver.runner.step = watched_step
+    driver.step(masks=[shard_pb2.TokenMask(entry=0, allowed=b"\xff")])
+    assert bool(reads.found) == watermark, reads.found
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_capture_always_ends(monkeypatch, broken):
+    """Against torch's own signatures, with no GPU behind them."""
+    for name in ("Stream", "stream", "synchronize", "empty_cache", "graph_pool_handle"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    graph = mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    work = mock.Mock(side_effect=KeyError if broken else None)
+
+    recorder = Recorder()
+    with pytest.raises(KeyError) if broken else contextlib.nullcontext(), recorder.session():
+        assert recorder.record(work) == (graph.replay, work.return_value)
+
+    pool = torch.cuda.graph_pool_handle.return_value
+    assert graph.mock_calls == [
+        mock.call.capture_begin(pool, capture_error_mode="thread_local"),
+        mock.call.capture_end(),
+    ]
+    torch.cuda.stream.return_value.__exit__.assert_called_once()
