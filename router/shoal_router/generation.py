@@ -26,7 +26,7 @@ class Generation:
 
     def __init__(self, prepared: Prepared, cancel: Callable[[], None]) -> None:
         self.prepared = prepared
-        self._cancel = cancel
+        self._cancel: Callable[[], None] | None = cancel
         self._events: deque[Event] = deque()
         self._ended = False
         self._error: RequestError | None = None
@@ -75,6 +75,7 @@ class Generation:
         """The reader gets the error after the events that came before it."""
         self._ended = True
         self._error = error
+        self._cancel = None  # which also frees the sequence without waiting for the collector
 
     def wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
@@ -102,7 +103,7 @@ class Generation:
             self._expiry.cancel()
         if self._ended and not self._events:
             return
-        if not self._ended:
+        if self._cancel:
             self._cancel()
         self._events.clear()
         self.end(self._error or GenerationFailed(reason))

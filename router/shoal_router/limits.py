@@ -1,5 +1,7 @@
 """Derives the limits that no flag sets, and checks those that flags do."""
 
+import math
+
 from shoal_proto.shard_pb2 import InfoResponse, WarmupRequest, WarmupResponse
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
@@ -8,7 +10,7 @@ from shoal_router.scheduling.budget import CostModel
 from shoal_router.scheduling.cache import KvCache
 from shoal_router.scheduling.scheduler import StepLimits
 from shoal_router.text.loading import ModelText
-from shoal_router.validation import MAX_LOGIT_BIAS_ENTRIES
+from shoal_router.validation import MAX_LOGIT_BIAS_ENTRIES, usable_defaults
 
 _LARGEST_STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 _STREAM_SECONDS = {"cpu": 0.25, "cuda": 0.05}
@@ -22,7 +24,7 @@ def step_limits(config: RouterConfig, model: InfoResponse) -> StepLimits:
     drafts = config.speculate if model.paged else 0
     running_tokens = rows * (1 + drafts)
     if prefill_tokens := config.max_batch_prefill_tokens:
-        step_tokens, seconds = prefill_tokens + running_tokens, None
+        step_tokens, seconds = prefill_tokens + running_tokens, math.inf
     else:
         step_tokens = prefill_tokens = max(
             _LARGEST_STEP_TOKENS[model.device], running_tokens + rows
@@ -95,7 +97,7 @@ def engine_info(
         speculate=limits.max_draft_tokens,
         steps_in_flight=config.steps_in_flight or _STEPS_IN_FLIGHT[model.device],
         default_sample=text.default_sample,
-        default_parameters=text.default_parameters,
+        default_parameters=usable_defaults(text.default_parameters, model.parameters),
     )
 
 

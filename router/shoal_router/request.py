@@ -48,7 +48,8 @@ class FinishReason(StrEnum):
     STOP_SEQUENCE = "stop_sequence"
 
 
-@dataclass(frozen=True, slots=True)
+# Token and Event are made for every token, and a frozen dataclass takes much longer to make.
+@dataclass(slots=True)
 class Token:
     id: int
     text: str  # literal for a special token; empty if it ends inside a character
@@ -69,7 +70,7 @@ class Finish:
     inference_seconds: float
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Event:
     """One generated token. A stream ends with an event that has `finish`, or with an error."""
 

@@ -1,6 +1,7 @@
 """Turns a request into one that is known to be runnable."""
 
 import asyncio
+import logging
 import math
 import secrets
 import time
@@ -16,6 +17,8 @@ from shoal_router.request import Request
 from shoal_router.text.grammar import Constraint
 from shoal_router.text.loading import ModelText
 from shoal_router.text.tokenizer import require_unicode
+
+logger = logging.getLogger(__name__)
 
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGIT_BIAS_ENTRIES = 300
@@ -167,6 +170,25 @@ class Validator:
         return await asyncio.get_running_loop().run_in_executor(
             self._workers, grammars.compile, request.grammar, self._info.vocab_size
         )
+
+
+def usable_defaults(
+    defaults: Mapping[str, float], parameters: Iterable[Parameter]
+) -> dict[str, float]:
+    """Without values that would have every request which leaves them unset refused."""
+    usable = {}
+    for declared in parameters:
+        value = defaults.get(declared.name)
+        if value is None:
+            continue
+        try:
+            if value != declared.neutral and (declared.name, value) != ("temperature", 0):
+                _check_parameter(declared, value)
+        except InvalidRequest as error:
+            logger.warning("Not applied from generation_config.json: %s", error)
+        else:
+            usable[declared.name] = value
+    return usable
 
 
 def _require_range(name: str, value: float | None, low: int, high: int) -> None:

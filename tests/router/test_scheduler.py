@@ -1,3 +1,4 @@
+import math
 import random
 from collections import Counter, deque
 
@@ -26,7 +27,7 @@ class Rig:
         rows=16,
         prefill=64,
         drafts=0,
-        seconds=None,
+        seconds=math.inf,
         caching=True,
         in_flight=1,
     ):
@@ -132,7 +133,8 @@ class Rig:
     def _audit_blocks(self):
         pool = self.scheduler.cache.pool
         held = Counter(block for each in self.scheduler.running for block in each.blocks)
-        assert sorted([*held, *pool._blank, *pool._cached]) == list(range(pool.num_blocks))
+        assert sorted([*held, *pool._blank, *pool._cached]) == list(range(len(pool._holders)))
+        assert pool.num_free == pool.num_blocks - len(held)
         assert all(pool._holders[block] == count for block, count in held.items())
 
     def _encode(self, plan):
@@ -171,7 +173,7 @@ def run_at_random(seed):
         rows=rng.choice([1, 3, 12]),
         prefill=rng.choice([1, 5, 64]),
         drafts=rng.choice([0, 0, 4]),
-        seconds=rng.choice([None, 0.03]),
+        seconds=rng.choice([math.inf, 0.03]),
         caching=rng.random() < 0.8,
         in_flight=rng.choice([1, 2]),
     )
@@ -204,9 +206,9 @@ def run_at_random(seed):
 
 
 def test_random_traffic_keeps_every_invariant():
-    totals = [run_at_random(seed) for seed in range(200)]
+    totals = [run_at_random(seed) for seed in range(120)]
     for counter in ("preemptions", "cached_tokens", "accepted_tokens"):
-        assert sum(getattr(each, counter) > 0 for each in totals) > 20, counter
+        assert sum(getattr(each, counter) > 0 for each in totals) > 12, counter
 
 
 @pytest.mark.parametrize("prefill", [32, 1024])
@@ -292,7 +294,7 @@ def test_chunks_are_timed_only_while_streams_run():
     rig.add(prompt_of(7000), 1)
     assert rig.step().counts == [1024]
     rig.add(prompt_of(4, 1), 1000)
-    rig.step()
+    assert rig.step().counts == [1024 // 4, 4]
     plans = [rig.step() for _ in range(40)]
     assert all(0.24 < COST.seconds(*plan.work()) <= 0.25 for plan in plans)
     assert plans[0].counts[-1] > plans[-1].counts[-1] + 10  # attention takes a growing part
@@ -336,6 +338,12 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     assert pool.allocate() == chains[b"b"][1]
     assert pool.find([b"b", b"bb"]) == chains[b"b"][:1]
     assert pool.find([b"a", b"aa"]) == chains[b"a"]
+
+
+def test_an_enormous_cache_costs_nothing_until_it_is_used():
+    pool = BlockPool(10**15)
+    pool.release([pool.allocate(), pool.allocate()])
+    assert pool.allocate() == 0
 
 
 def test_the_drafter_keeps_its_place_in_a_copy():

@@ -6,6 +6,7 @@ import pytest
 
 from shoal_router.engine import Engine
 from shoal_router.errors import RouterError, Unavailable
+from shoal_router.shards.deadline import Deadline
 from tests.router.pretend_model import LETTERS, expected_output
 from tests.router.pretend_shard import PretendShard, pretend_config, pretend_engine
 from tests.router.support import begin, generate, ids_of, metric, on_loop, until
@@ -165,6 +166,18 @@ async def test_an_overdue_step_is_blamed_on_the_rank_that_others_wait_for():
             shard.in_collective = rank != 2
         with pytest.raises(Unavailable, match=r"rank 2 failed: a step did not end within 0\.2 s"):
             await generate(engine)
+
+
+@on_loop
+async def test_a_deadline_that_was_met_or_moved_is_not_missed():
+    deadline = Deadline()
+    for move in (deadline.clear, lambda: deadline.set(3600, "")):
+        deadline.set(0.01, "")
+        move()
+        await asyncio.sleep(0.03)
+        assert not deadline.missed.done()
+    deadline.set(0.01, "late by {}")
+    assert await deadline.missed == "late by 0.01"
 
 
 @on_loop

@@ -7,7 +7,8 @@ import pytest
 from shoal_router.errors import InvalidRequest, RouterError
 from shoal_router.request import Grammar
 from shoal_router.text.grammar import MAX_GRAMMAR_CHARACTERS
-from tests.router.pretend_shard import PretendShard, pretend_engine
+from shoal_router.validation import usable_defaults
+from tests.router.pretend_shard import PARAMETERS, PretendShard, pretend_engine
 from tests.router.support import generate, metric, on_loop, prepare, text_of
 
 ANY_OBJECT = Grammar("json_schema", '{"type": "object"}')
@@ -165,3 +166,9 @@ async def test_limits_that_cannot_hold_stop_the_start(settings, message):
     with pytest.raises(RouterError, match=message):
         async with pretend_engine(PretendShard(cache_tokens=400), **settings):
             pass
+
+
+def test_defaults_that_would_be_refused_are_dropped(caplog):
+    defaults = {"temperature": 0, "top_k": -1, "top_p": 0.9, "typical_p": 1}
+    assert usable_defaults(defaults, PARAMETERS).keys() == {"temperature", "top_p", "typical_p"}
+    assert "`top_k`" in caplog.text

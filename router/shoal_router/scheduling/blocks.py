@@ -27,16 +27,16 @@ def chain_digest(parent: bytes, tokens: list[int]) -> bytes:
 class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._holders = [0] * num_blocks
+        self._holders: list[int] = []  # by block, for those ever used: there may be millions more
         # A stack, so that memory which has been touched is reused before memory which has not.
-        self._blank = list(reversed(range(num_blocks)))
+        self._blank: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_digest: dict[bytes, int] = {}
         self._digest_by_block: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._cached)
+        return self.num_blocks - len(self._holders) + len(self._blank) + len(self._cached)
 
     @property
     def num_cached(self) -> int:
@@ -64,6 +64,9 @@ class BlockPool:
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
+        elif len(self._holders) < self.num_blocks:
+            block = len(self._holders)
+            self._holders.append(0)
         else:
             block, _ = self._cached.popitem(last=False)
             del self._block_by_digest[self._digest_by_block.pop(block)]

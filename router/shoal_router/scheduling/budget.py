@@ -42,9 +42,10 @@ def attended_by(start: int, count: int) -> int:
 
 
 class PrefillBudget:
-    """What one step may still spend on prompts: tokens, and perhaps time."""
+    """What one step may still spend on prompts: tokens, and time once a stream is waiting on it."""
 
-    def __init__(self, cost: CostModel, tokens: int, seconds: float | None) -> None:
+    def __init__(self, cost: CostModel, tokens: int, seconds: float, timed: bool) -> None:
+        self.timed = timed
         self._cost = cost
         self._tokens = tokens
         self._seconds = seconds
@@ -52,7 +53,7 @@ class PrefillBudget:
 
     def affordable(self, start: int) -> int:
         """The longest chunk that may start at this position."""
-        if self._seconds is None:
+        if not self.timed or self._seconds == math.inf:
             return self._tokens
         in_time = self._cost.tokens_within(self._seconds, start)
         return min(self._tokens, max(in_time, self._guaranteed))
@@ -60,5 +61,4 @@ class PrefillBudget:
     def spend(self, start: int, count: int) -> None:
         self._tokens -= count
         self._guaranteed -= count
-        if self._seconds is not None:
-            self._seconds -= self._cost.arithmetic(count, attended_by(start, count))
+        self._seconds -= self._cost.arithmetic(count, attended_by(start, count))

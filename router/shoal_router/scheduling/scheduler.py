@@ -35,7 +35,7 @@ class StepLimits:
     max_step_tokens: int  # at least max_rows
     max_prefill_tokens: int
     max_draft_tokens: int
-    stream_seconds: float | None  # how long a step that carries running streams should take
+    stream_seconds: float  # how long a step that carries streams should take; may be infinite
 
 
 @dataclass(slots=True)
@@ -172,12 +172,11 @@ class Scheduler:
     def _prefill_budget(self, plan: Plan) -> PrefillBudget:
         limits = self.limits
         tokens = min(limits.max_prefill_tokens, limits.max_step_tokens - plan.num_decoding)
-        if limits.stream_seconds is None or not plan.num_decoding:
-            return PrefillBudget(self.cost, tokens, None)
         # Where the streams alone use up the time, prompts still add half as much again.
         work = plan.work()
         seconds = max(limits.stream_seconds, 1.5 * self.cost.seconds(*work))
-        return PrefillBudget(self.cost, tokens, seconds - self.cost.arithmetic(*work))
+        seconds -= self.cost.arithmetic(*work)
+        return PrefillBudget(self.cost, tokens, seconds, timed=plan.num_decoding > 0)
 
     def _advance(
         self, sequence: Sequence, plan: Plan, budget: PrefillBudget, parts: int = 1
@@ -200,6 +199,9 @@ class Scheduler:
         if tokens:
             budget.spend(start, tokens)
             self._add_chunk(sequence, tokens, plan)
+            # A stream begins here, and its first token should not wait for a large step.
+            if sequence.decoding and sequence.length < sequence.max_length:
+                budget.timed = True
         return tokens > 0
 
     def _find_leader(self, digests: list[bytes], index: int) -> tuple[Sequence, int] | None:

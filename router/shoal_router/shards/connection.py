@@ -78,7 +78,8 @@ class Shard:
 
 
 def _open_channel(address: str, config: RouterConfig) -> grpc.aio.Channel:
-    timeout_ms = round(config.shard_timeout * 1000)
+    # A shard may freeze just after it has answered a ping, so the wait for the next one counts too.
+    timeout_ms = round(max(config.shard_timeout - _PING_SECONDS, config.shard_timeout / 2) * 1000)
     options = [
         ("grpc.max_send_message_length", -1),
         ("grpc.max_receive_message_length", -1),

@@ -17,6 +17,7 @@ from google.protobuf.message import Message
 from shoal_proto import shard_pb2
 from shoal_router.errors import RouterError
 from shoal_router.shards.connection import Call, Shard
+from shoal_router.shards.deadline import Deadline
 
 T = TypeVar("T")
 
@@ -36,11 +37,6 @@ class _CallFailed(Exception):
     error: grpc.aio.AioRpcError
 
 
-@dataclass
-class _Overdue(Exception):
-    reason: str
-
-
 class ShardGroup:
     """Its calls are for use within `supervise`."""
 
@@ -49,39 +45,37 @@ class ShardGroup:
         self.infos = [shard.info for shard in shards]
         self._epoch = secrets.randbits(63)
         self._steps = count()
+        self._deadline = Deadline()
         self._watches = [asyncio.create_task(shard.watch()) for shard in shards]
 
     async def supervise(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work`, unless a shard fails first: then cancels it and raises ShardFailure."""
-        task = asyncio.create_task(work)
+        task, missed = asyncio.create_task(work), self._deadline.missed
+        endings: list[asyncio.Future[Any]] = [task, missed, *self._watches]
         try:
-            await asyncio.wait([task, *self._watches], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             task.cancel()
             await asyncio.wait([task])
         errors = {rank: each.result() for rank, each in enumerate(self._watches) if each.done()}
-        overdue = None
         try:
             if not task.cancelled():
                 return task.result()
         except _CallFailed as failed:
             if failed.rank not in errors or failed.error.code() != grpc.StatusCode.UNAVAILABLE:
                 errors[failed.rank] = failed.error
-        except _Overdue as late:
-            overdue = late.reason
-        raise await self._diagnose(errors, overdue)
+        raise await self._diagnose(errors, missed.result() if missed.done() else None)
 
     async def warm_up(
         self, request: shard_pb2.WarmupRequest, seconds: float
     ) -> shard_pb2.WarmupResponse:
         """What all the ranks can do: the smallest cache, at the pace of the slowest."""
-        try:
-            async with asyncio.timeout(seconds):
-                answers = await self._answers(self._send("Warmup", request))
-                clear = shard_pb2.ClearCacheRequest(epoch=self._epoch)
-                await self._answers(self._send("ClearCache", clear))
-        except TimeoutError:
-            raise _Overdue(f"warm-up took over {seconds:g} s (--startup-timeout)") from None
+        self._deadline.set(seconds, "warm-up took over {:g} s (--startup-timeout)")
+        answers = await self._answers(self._send("Warmup", request))
+        await self._answers(
+            self._send("ClearCache", shard_pb2.ClearCacheRequest(epoch=self._epoch))
+        )
+        self._deadline.clear()
         block_sizes = [each.block_size for each in answers]
         if len(set(block_sizes)) > 1:
             raise RouterError(f"the shards disagree: their KV block sizes are {block_sizes}")
@@ -105,11 +99,10 @@ class ShardGroup:
 
     async def answer(self, calls: list[Call], seconds: float) -> Any:
         """Rank 0's, once every rank has answered."""
-        try:
-            async with asyncio.timeout(seconds):
-                return (await self._answers(calls))[0]
-        except TimeoutError:
-            raise _Overdue(f"a step did not end within {seconds:.1f} s (--step-timeout)") from None
+        self._deadline.set(seconds, "a step did not end within {:.1f} s (--step-timeout)")
+        answers = await self._answers(calls)
+        self._deadline.clear()
+        return answers[0]
 
     async def close(self) -> None:
         for watch in self._watches:

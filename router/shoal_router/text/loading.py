@@ -60,7 +60,9 @@ def load_text(config: RouterConfig, workers: Executor) -> ModelText:
         grammars=_load_grammars(config, tokenizer, eos_token_ids),
         default_sample=generation.get("do_sample"),
         default_parameters={
-            key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None
+            key: generation[key]
+            for key in _SAMPLING_KEYS
+            if isinstance(generation.get(key), int | float)
         },
     )
 
