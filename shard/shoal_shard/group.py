@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.rendezvous import rendezvous
 from torch.nn.functional import pad
 
 from shoal_shard import gpu
@@ -102,10 +103,10 @@ def _rendezvous(config: ShardConfig) -> None:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-    meeting = dist.rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
+    meeting = rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
     # torchrun keeps its store when it restarts the ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"shoal/{attempt}", next(meeting)[0])
+    store = dist.PrefixStore(f"shoal/{attempt}", next(meeting)[0])  # type: ignore[attr-defined]
     store.set(f"rank/{config.rank}", "here")
     deadline = time.monotonic() + config.startup_timeout
     while missing := [r for r in range(config.world_size) if not store.check([f"rank/{r}"])]:

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from shoal_shard.config import ShardConfig, StartupError
 
@@ -101,7 +100,7 @@ def _refuse_quantised(raw: dict[str, Any], path: Path) -> None:
 def _runs_own_code(raw: dict[str, Any], path: Path, trusted: bool) -> bool:
     """Code that transformers has since taken in is never run, trusted or not."""
     kind, has_code = raw.get("model_type"), "AutoModelForCausalLM" in (raw.get("auto_map") or {})
-    if isinstance(kind, str) and kind in CONFIG_MAPPING_NAMES:
+    if isinstance(kind, str) and kind in CONFIG_MAPPING:
         classes = set(raw.get("architectures") or ())
         return trusted and has_code and not classes <= set(dir(transformers))
     if not has_code:

@@ -5,6 +5,7 @@ then a RowLinear, which gives every rank the whole result. Where the back end as
 every number is computed by one rank, in the same way for any number of ranks.
 """
 
+import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from shoal_shard.backends.base import Backend
 from shoal_shard.batch import Batch
 from shoal_shard.models.base import Parts
 from shoal_shard.models.lora import LowRank, Target
+
+# glibc keeps the freed copies of weights that lie between lasting objects, unless it is told.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Stored(NamedTuple):
@@ -55,13 +59,11 @@ class Linear:
     def __init__(self, parts: Parts, pieces: Sequence[Piece], inputs: range | None = None) -> None:
         backend = self._backend = parts.backend
         inputs = range(pieces[0][0].inputs) if inputs is None else inputs
-        weights = [layer.read_weight(parts, span, inputs) for layer, span in pieces]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        del weights  # and with them the file's pages
         bias = None
         if any(layer.bias for layer, _ in pieces):
             bias = torch.cat([layer.read_bias(parts, span) for layer, span in pieces])
-        self._matrix = backend.matrix(weight, bias)
+        self._matrix = backend.matrix(_read_weights(parts, pieces, inputs), bias)
+        _trim_heap(0)
         targets = [(Target(x.name, x.outputs, x.inputs), span) for x, span in pieces]
         self._adapters = LowRank(backend, parts.adapters, targets, inputs)
 
@@ -69,6 +71,11 @@ class Linear:
         out = self._backend.linear(x, self._matrix)
         self._adapters.add_to(out, x, batch.adapters)
         return out
+
+
+def _read_weights(parts: Parts, pieces: Sequence[Piece], inputs: range) -> Tensor:
+    weights = [layer.read_weight(parts, span, inputs) for layer, span in pieces]
+    return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 
 class RowSplit:

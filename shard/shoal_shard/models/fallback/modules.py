@@ -103,7 +103,7 @@ def _load(parts: Parts, config: Any, remote: bool) -> Any:
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()  # what matters in its reports is raised below
     capped = getattr(parts.config, "attn_logit_softcapping", None)  # only eager attention caps
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.path.parent,
         config=config,
         dtype=parts.backend.dtype,
@@ -113,6 +113,7 @@ def _load(parts: Parts, config: Any, remote: bool) -> Any:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    model, report = loaded
     # transformers gives random values to what it cannot load.
     for name, found, expected in sorted(report["mismatched_keys"]):
         if name in checkpoint:

@@ -31,6 +31,8 @@ def why_not_paged(modules: Modules, config: Any) -> str | None:
     layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])
     if not modules.model.is_backend_compatible():
         return "it does not use transformers' attention interface"
+    if getattr(modules.model, "_is_stateful", False):
+        return "it has recurrent state"
     if others := sorted(layer_types - _LAYER_TYPES):
         return f"it has {others[0]} layers"
     if any(rope_of(config, x).get("rope_type") in ("dynamic", "longrope") for x in layer_types):

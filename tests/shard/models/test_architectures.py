@@ -1,0 +1,87 @@
+"""Every native architecture, with two adapters, against transformers and peft."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from shoal_shard.models.architectures import ARCHITECTURES
+from tests.shard.models.checkpoints import (
+    NATIVE,
+    logits_of,
+    make_config,
+    make_model,
+    rope,
+    save_case,
+)
+from tests.shard.models.running import on_ranks, whole_and_chunked
+
+BACKENDS = ("reference", "cpu")
+UNEVEN = {
+    3: ["llama-9-heads-tied", "phi3"],
+    4: ["llama-9-heads-tied", "gemma3_text", "qwen3_moe"],
+    5: ["gpt2", "gpt_neox"],
+}
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    """A case's folder, and the right logits."""
+
+    @cache
+    def build(case):
+        kind, options = NATIVE[case]
+        folder = tmp_path_factory.mktemp(case)
+        return folder, save_case(make_model(make_config(kind, **options)), folder)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def results(cases, tmp_path_factory):
+    """Each rank's whole and chunked logits. A group of ranks starts once, for all its cases."""
+
+    @cache
+    def sharded(shards):
+        keys = [(case, backend) for case in UNEVEN.get(shards, NATIVE) for backend in BACKENDS]
+        jobs = [(cases(case)[0], backend) for case, backend in keys]
+        ranks = on_ranks(shards, jobs, tmp_path_factory.mktemp("ranks"))
+        return dict(zip(keys, zip(*ranks, strict=True), strict=True))
+
+    @cache
+    def run(case, backend, shards):
+        if shards == 1:
+            return [whole_and_chunked(cases(case)[0], backend)]
+        return sharded(shards)[case, backend]
+
+    return run
+
+
+SPLITS = [(case, shards) for shards in (1, 2, *UNEVEN) for case in UNEVEN.get(shards, NATIVE)]
+
+
+def test_every_architecture_has_a_case():
+    multimodal = {"gemma3"}  # in test_loading.py
+    assert {kind for kind, _ in NATIVE.values()} == ARCHITECTURES.keys() - multimodal
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("case", "shards"), SPLITS)
+def test_logits_match_transformers_and_peft(cases, results, case, shards, backend):
+    for whole, chunked in results(case, backend, shards):
+        torch.testing.assert_close(whole, cases(case)[1], atol=1e-4, rtol=0)
+        torch.testing.assert_close(chunked, cases(case)[1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("case", "shards"), SPLITS)
+def test_cpu_logits_are_the_same_bits_in_any_batch_chunk_or_shard_count(results, case, shards):
+    alone = results(case, "cpu", 1)[0][0]
+    for whole, chunked in results(case, "cpu", shards):
+        torch.testing.assert_close(whole, alone, atol=0, rtol=0)
+        torch.testing.assert_close(chunked, alone, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("mistake", [{"sliding_window": 12}, rope("default", rope_theta=9000.0)])
+def test_a_slightly_wrong_mask_or_rotation_would_fail(cases, mistake):
+    wrong = make_model(make_config("mistral", **NATIVE["mistral"][1] | mistake))
+    assert (logits_of(wrong) - cases("mistral")[1][0]).abs().max() > 1e-2
