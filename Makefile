@@ -24,7 +24,7 @@ test-gpu: install
 	TRITON_INTERPRET=0 $(BIN)/pytest -m gpu tests/gpu $(ARGS)
 
 bench-gpu: install
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)

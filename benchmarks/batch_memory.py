@@ -1,6 +1,6 @@
 """Peak memory of `shoal batch` as its input grows, against a stand-in server.
 
-    python benchmarks/batch_memory.py [--rows 10000,100000] [--format jsonl]
+    python -m benchmarks.batch_memory [--rows 10000,100000] [--format jsonl]
 
 Fails if the longest input needs 10% more than the shortest.
 """

@@ -1,7 +1,7 @@
 """Speed through router and shard on one GPU, beside the card's limits and transformers.
 
-    python benchmarks/gpu.py                              # Llama 3.1 8B's shape
-    python benchmarks/gpu.py --device cpu --shape tiny    # only shows that the script works
+    python -m benchmarks.gpu                              # Llama 3.1 8B's shape
+    python -m benchmarks.gpu --device cpu --shape tiny    # only shows that the script works
 
 The weights are random, and take 16 GB in the temporary folder. Nothing is downloaded.
 """

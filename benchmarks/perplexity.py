@@ -2,8 +2,8 @@
 
     python -m benchmarks.perplexity [--model-id M] [--text FILE] [--tokens N]
 
-The default text is the prose of the Python language reference, which ships with Python. It is scored
-in separate windows of 1,000 tokens. Exits non-zero if perplexity rises by 1% or more.
+The default text is the prose of the Python language reference, which ships with Python. It is
+scored in separate windows of 1,000 tokens. Exits non-zero if perplexity rises by 1% or more.
 """
 
 import argparse

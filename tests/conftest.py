@@ -30,6 +30,15 @@ TINY_LLAMA = {
 
 
 @pytest.fixture(scope="session")
+def server():
+    """SmolLM2-135M-Instruct with default flags, shared by every test: leave it healthy and idle."""
+    from tests.e2e.harness import SMOLLM, serve
+
+    with serve("--model-id", SMOLLM) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """A folder with a random Llama, a tokenizer of one token a byte, and a ChatML template."""
     folder = tmp_path_factory.mktemp("tiny-llama")

@@ -4,10 +4,11 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import signal
 import ssl
 from collections.abc import Callable
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -52,7 +53,15 @@ def serve(
         on_ready(http_port, grpc_port)
 
     hide_torch(config)
+    _allow_many_connections()
     uvloop.run(main())
+
+
+def _allow_many_connections() -> None:
+    """Under the usual limit of 1,024 descriptors, a flood would be reset and not refused."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a ceiling that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _on_signal(number: int, stop: asyncio.Event) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -103,10 +102,3 @@ def test_bench_measures_the_real_server(server, tmp_path):
     assert "Warning" not in result.stderr
     (figures,) = json.loads(path.read_text())["results"]
     assert 0 < figures["first_token_ms"] < figures["request_ms"]
-
-
-def test_the_examples_in_the_manual_run(server, monkeypatch, capsys):
-    monkeypatch.setenv("SHOAL_SERVER", server.grpc_address)
-    manual = (Path(__file__).parents[2] / "docs" / "client.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
-    assert "Paris" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """A server that cannot start says why in one line, exits non-zero and leaves nothing behind."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ import pytest
 
 from shoal_launcher.child import shoal_command
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.local import local_server
+from shoal_launcher.local import FREE_LOOPBACK_PORTS, local_server
 from tests.e2e.faults import Faults, Footprint
 from tests.e2e.harness import START_SECONDS, clean_environment, start, wait_until
 from tests.launcher.hub import pretend_hub
@@ -102,3 +103,13 @@ def test_a_stop_during_start_up_is_no_failure(tiny_llama):
 def test_a_private_server_that_cannot_start_raises_its_reason():
     with pytest.raises(LaunchError, match="/absent is not a folder"):
         local_server(["--model-id", "/absent"]).__enter__()
+
+
+def test_the_router_is_not_held_to_a_low_limit_of_open_files(tiny_llama):
+    limited = ["sh", "-c", 'ulimit -Sn 100 && exec "$@"', "sh"]
+    with start("serve", *FREE_LOOPBACK_PORTS, "--model-id", tiny_llama, under=limited) as server:
+        address = "127.0.0.1", server.wait_ready().http_port
+        with contextlib.ExitStack() as idle:
+            for _ in range(200):
+                idle.enter_context(socket.create_connection(address))
+            assert server.generate("a", max_new_tokens=1)["details"]["generated_tokens"] == 1

@@ -16,8 +16,8 @@ def orders():
 
 def faulty(step):
     def wrapper(*arguments, **keywords):
-        warming_up = sys._getframe(1).f_globals["__name__"] == "shoal_shard.warmup"
-        match [] if warming_up else orders():
+        serving = sys._getframe(1).f_globals["__name__"] == "shoal_shard.servicer"
+        match orders() if serving else []:
             case ["raise"]:
                 raise MemoryError("no room for the injected tensor")
             case ["die"]:

@@ -165,3 +165,37 @@ async def test_traces_reach_a_collector_by_the_time_the_router_stops():
     assert attributes["shoal.request_id"].string_value == response.headers["x-request-id"]
     failed = spans["shoal.v1.Generation/Generate"].status
     assert failed.code == failed.STATUS_CODE_ERROR
+
+
+@on_loop
+async def test_an_offer_to_upgrade_to_http2_is_ignored_quietly(caplog):
+    offer = {
+        "connection": "Upgrade, HTTP2-Settings",
+        "upgrade": "h2c",
+        "http2-settings": "AAIAAAAA",
+    }
+    async with router() as served:
+        served.say("hi")
+        response = await served.http.post("/generate", json=SHORT, headers=offer)
+    assert response.json() == {"generated_text": "hi"}
+    assert [record for record in caplog.records if record.name.startswith("uvicorn")] == []
+
+
+@pytest.mark.parametrize("start", [b"GET /", b"GET / HTTP/1.1\r\nx-long: "])
+@on_loop
+async def test_an_endless_url_or_header_is_refused(start):
+    async with router() as served:
+        reader, writer = await asyncio.open_connection(*served.http_address.split(":"))
+        writer.write(start + b"a" * 2**16)
+        assert (await asyncio.wait_for(reader.readline(), 30)).startswith(b"HTTP/1.1 400")
+        writer.close()
+
+
+@on_loop
+async def test_a_grpc_list_may_be_twice_the_payload_limit():
+    item = pb.GenerateRequest(prompt="a" * 900, parameters={"max_new_tokens": 1})
+    async with router(payload_limit=1000) as served:
+        answer = await served.stub.GenerateBatch(pb.GenerateBatchRequest(requests=[item] * 2))
+        assert [result.response.generated_tokens for result in answer.results] == [1, 1]
+        with pytest.raises(grpc.RpcError, match="larger than max"):
+            await served.stub.GenerateBatch(pb.GenerateBatchRequest(requests=[item] * 3))

@@ -16,7 +16,8 @@ from shoal_router.api.service import Service
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
-_MAX_MESSAGE_BYTES = 64 * 2**20  # for a list; each of its items is held to --payload-limit
+# A message is parsed before it can be checked, and may take 50 times its size in memory.
+_PAYLOADS_IN_A_MESSAGE = 2
 _WATCH_SECONDS = 0.1
 
 _Status = health_pb2.HealthCheckResponse
@@ -52,10 +53,11 @@ class _Health(health_pb2_grpc.HealthServicer):
 @asynccontextmanager
 async def serving_grpc(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
     config = service.config
+    largest_message = min(_PAYLOADS_IN_A_MESSAGE * config.payload_limit, 2**31 - 1)
     server = grpc.aio.server(
         options=[
             ("grpc.so_reuseport", 0),  # or two servers share a port without a word
-            ("grpc.max_receive_message_length", max(_MAX_MESSAGE_BYTES, config.payload_limit)),
+            ("grpc.max_receive_message_length", largest_message),
             ("grpc.max_send_message_length", -1),
             # A client may ping as often as it likes, with or without a call open.
             ("grpc.keepalive_permit_without_calls", 1),

@@ -14,6 +14,8 @@ from shoal_router.api.service import Service
 
 # Longer than load balancers keep an idle connection (commonly 60 s), so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
+_MAX_HEAD_BYTES = 64 * 1024
+_UPGRADE_WARNINGS = ("Unsupported upgrade request", "No supported WebSocket library")
 
 
 class _Server(uvicorn.Server):
@@ -31,11 +33,18 @@ class _Server(uvicorn.Server):
         self.accepting.set()
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(_UPGRADE_WARNINGS)
+
+
 @asynccontextmanager
 async def serving_http(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
     config = uvicorn.Config(
         create_app(service),
-        http="httptools",
+        # httptools bounds no header, and drops the body of a request that offers to upgrade to
+        # HTTP/2, as Java's client does.
+        http="h11",
+        h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -49,6 +58,7 @@ async def serving_http(service: Service, port: Port, flush_seconds: int) -> Asyn
         ssl_keyfile=service.config.tls_key,
     )
     config.load()
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
     server = _Server(config)
     serving = asyncio.create_task(server.serve([port.listen()]))
     serving.add_done_callback(lambda _: server.accepting.set())

@@ -1,0 +1,174 @@
+"""Ten times the connections, ten times the prompt, and input that is too large or too deep.
+
+    python -m benchmarks.overload [connections] [prompt] [input]
+
+Runs on Linux, with the default model and flags. Exits non-zero if a target is missed.
+"""
+
+import asyncio
+import json
+import random
+import re
+import resource
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+
+import click
+import httpx
+from huggingface_hub import hf_hub_download
+
+from benchmarks.overload_inputs import MB, hostile_requests
+from shoal import AsyncClient, Client, OverloadedError
+from tests.e2e.harness import SMOLLM, Command, serve, wait_until
+
+CONNECTIONS = 1280
+USUAL_DESCRIPTOR_LIMIT = 1024
+REFUSAL_SECONDS = 3  # a grammar may take 2
+USUAL_PROMPT, PROMPT_ROUNDS, PROMPT_NOISE = 256, 3, 1.15
+MEMORY_CAP_MB = 512  # over what the router has when idle
+REFUSALS = {"400", "413", "414", "422", "431", "closed", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
+
+Ask = Callable[[], Awaitable[str]]  # returns the HTTP status, or its equivalent
+
+
+async def open_http(server: Command, stack: AsyncExitStack) -> Ask:
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.http_port)
+    stack.callback(writer.close)
+    body = json.dumps({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 16}})
+    head = f"POST /generate HTTP/1.1\r\nhost: shoal\r\ncontent-length: {len(body)}\r\n"
+
+    async def ask() -> str:
+        writer.write(f"{head}content-type: application/json\r\n\r\n{body}".encode())
+        return (await reader.readline())[9:12].decode() or "closed"
+
+    return ask
+
+
+async def open_grpc(server: Command, stack: AsyncExitStack) -> Ask:
+    client = await stack.enter_async_context(AsyncClient(server.grpc_address))
+    await client.info()
+
+    async def ask() -> str:
+        try:
+            await client.generate("Once upon a time", max_new_tokens=16)
+        except OverloadedError:
+            return "429"
+        return "200"
+
+    return ask
+
+
+async def flood(
+    opener: Callable[[AsyncExitStack], Awaitable[Ask]],
+) -> list[tuple[str, float]]:
+    """Opens every connection, then sends on all at once. Returns each one's status and seconds."""
+
+    async def timed(ask: Ask) -> tuple[str, float]:
+        try:
+            status = await asyncio.wait_for(ask(), 120)
+        except Exception as error:
+            status = type(error).__name__
+        return status, time.monotonic() - began
+
+    async with AsyncExitStack() as stack:
+        asks = [await opener(stack) for _ in range(CONNECTIONS)]
+        began = time.monotonic()
+        return await asyncio.gather(*map(timed, asks))
+
+
+def many_connections(server: Command) -> Iterator[tuple[bool, str]]:
+    for name, opener in (("HTTP", open_http), ("gRPC", open_grpc)):
+        results = asyncio.run(flood(partial(opener, server)))
+        statuses = Counter(status for status, _ in results)
+        slowest = {kind: max(s for status, s in results if status == kind) for kind in statuses}
+        met = statuses.keys() == {"200", "429"} and slowest["429"] < REFUSAL_SECONDS
+        parts = (f"{statuses[kind]} got {kind} within {slowest[kind]:.2f} s" for kind in statuses)
+        yield met, f"{CONNECTIONS} {name} connections: {', '.join(parts)}"
+
+
+def multiplications(tokens: int) -> float:
+    """In a Llama's layers, for a prompt: the weights, then each token with those before it."""
+    config = json.loads(Path(hf_hub_download(SMOLLM, "config.json")).read_text())
+    hidden = config["hidden_size"]
+    kv = hidden * config["num_key_value_heads"] / config["num_attention_heads"]
+    weights = hidden * (2 * hidden + 2 * kv + 3 * config["intermediate_size"])
+    return config["num_hidden_layers"] * tokens * (weights + hidden * (tokens + 1))
+
+
+def long_prompt(server: Command) -> Iterator[tuple[bool, str]]:
+    """The two sizes take turns, with as many tokens of each, so that both meet the same noise."""
+    rng = random.Random(0)
+
+    def seconds_for(tokens: int) -> float:
+        began = time.monotonic()
+        response = client.generate(rng.choices(range(100, 40_000), k=tokens), max_new_tokens=1)
+        assert response.cached_tokens == 0
+        return time.monotonic() - began
+
+    with Client(server.grpc_address) as client:
+        rounds = [
+            (statistics.mean(map(seconds_for, [USUAL_PROMPT] * 10)), seconds_for(10 * USUAL_PROMPT))
+            for _ in range(PROMPT_ROUNDS)
+        ]
+    usual, long = map(statistics.median, zip(*rounds, strict=True))
+    ratio = statistics.median(long / usual for usual, long in rounds)
+    required = multiplications(10 * USUAL_PROMPT) / multiplications(USUAL_PROMPT)
+    times = f"{USUAL_PROMPT} tokens take {usual:.2f} s and {10 * USUAL_PROMPT} take {long:.2f} s"
+    yield (
+        ratio <= required * PROMPT_NOISE,
+        f"{times}: {ratio:.1f} times as long, for {required:.1f} times the arithmetic",
+    )
+
+
+def memory(pid: int, field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def hostile_input(server: Command) -> Iterator[tuple[bool, str]]:
+    router = server.router_pid
+    cap = memory(router, "VmData") + MEMORY_CAP_MB * MB
+    resource.prlimit(router, resource.RLIMIT_DATA, (cap, cap))
+    idle = memory(router, "VmRSS")
+    for name, send in hostile_requests(server).items():
+        Path(f"/proc/{router}/clear_refs").write_text("5")  # starts VmHWM afresh
+        began = time.monotonic()
+        try:
+            status = send()
+        except (OSError, httpx.HTTPError) as error:
+            status = repr(error)
+        seconds = time.monotonic() - began
+        peak = (memory(router, "VmHWM") - idle) / MB
+        # Running into the cap is a miss, even where the router turns that into a refusal.
+        met = status in REFUSALS and seconds < REFUSAL_SECONDS and peak < MEMORY_CAP_MB * 0.8
+        yield met, f"{name}: {status} in {seconds:.2f} s, peak {peak:.0f} MB over idle"
+
+
+CHECKS = {"connections": many_connections, "prompt": long_prompt, "input": hostile_input}
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(CHECKS)))
+def main(names: tuple[str, ...]) -> None:
+    missed = 0
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (USUAL_DESCRIPTOR_LIMIT, most))  # for the server
+    with serve("--model-id", SMOLLM) as server:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        for name in names or CHECKS:
+            for met, report in CHECKS[name](server):
+                print(f"{'ok    ' if met else 'MISSED'} {report}", flush=True)
+                missed += not met
+            wait_until(lambda: not server.metric("shoal_requests_open"))
+            answer = server.generate("The capital of France is", max_new_tokens=4)
+            assert "Paris" in answer["generated_text"], answer
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
