@@ -262,6 +262,18 @@ def test_interactive_prompts_pass_background_ones():
     assert interactive not in rig.open
 
 
+@pytest.mark.parametrize("limit", [{"rows": 2}, {"blocks": 16}])
+def test_interactive_and_background_prompts_take_turns_at_scarce_room(limit):
+    rig = Rig(**limit)
+    for seed in range(20):
+        rig.add(prompt_of(24, seed), 3, background=True)
+    rig.step()
+    for seed in range(20, 24):
+        rig.add(prompt_of(24, seed), 3)
+    admitted = [each.background for plan in rig.run() for each in plan.admitted]
+    assert admitted[:8].count(False) == 4 and admitted[:4].count(True) > 0
+
+
 @pytest.mark.parametrize("prefill", [32, 100, 8192])
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_shared_prefix_is_computed_once(prefill, in_flight):

@@ -4,8 +4,9 @@ Invariants:
 - Every decoding sequence is in every plan, unless that plan preempts it or its last token is
   already being sampled.
 - A plan keeps within its limits on rows, prompt tokens and tokens.
-- The oldest prompt gets a share of every step, or else nothing is admitted ahead of it. Only the
-  newest sequence is ever preempted. So whatever fits in the cache alone finishes.
+- The oldest prompt gets a share of every step, or else nothing is admitted ahead of it but, if it
+  is background work, one interactive prompt. Only the newest sequence is ever preempted. So
+  whatever fits in the cache alone finishes.
 - A sequence reads only blocks that this plan or an earlier one fills with its own tokens.
 - The work of planning depends on what runs, and not on how many sequences wait.
 
@@ -61,6 +62,7 @@ class Scheduler:
         self._arrivals = count()
         self._plans = count()
         self._drafts_unanswered = False
+        self._last_admitted_background = False
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
@@ -150,8 +152,7 @@ class Scheduler:
     def _plan_prompts(self, plan: Plan) -> None:
         """A share for the oldest prompt, and the rest to one at a time, most urgent first."""
         budget = self._prefill_budget(plan)
-        oldest = min(self._prefilling + self._oldest_waiting(), key=_arrival)
-        admitting = self._advance(oldest, plan, budget, _OLDEST_SHARE)
+        admitting = self._advance(self._first_in_line(), plan, budget, _OLDEST_SHARE)
         while True:
             choices = [
                 (urgency(each, each.length - each.computed), each) for each in self._prefilling
@@ -166,8 +167,14 @@ class Scheduler:
                     return
                 admitting = False
 
-    def _oldest_waiting(self) -> list[Sequence]:
-        return [self.waiting.oldest()] if self.waiting else []
+    def _first_in_line(self) -> Sequence:
+        """The oldest prompt; but background and interactive ones take turns at free room."""
+        waiting = [self.waiting.oldest()] if self.waiting else []
+        oldest = min(self._prefilling + waiting, key=_arrival)
+        if oldest.background and oldest.row == NO_ROW and self._last_admitted_background:
+            _, urgent = self.waiting.most_urgent()
+            return oldest if urgent.background else urgent
+        return oldest
 
     def _prefill_budget(self, plan: Plan) -> PrefillBudget:
         limits = self.limits
@@ -232,6 +239,7 @@ class Scheduler:
         sequence.length = len(sequence.tokens)
         self.cache.attach(sequence, hits, plan)
         plan.admitted.append(sequence)
+        self._last_admitted_background = sequence.background
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.totals.prompt_tokens += sequence.length
