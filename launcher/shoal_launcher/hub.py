@@ -1,9 +1,9 @@
 """Downloads the files that a repository's layout needs, and no others."""
 
-import glob
 import logging
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from shoal_launcher.models import Layout, Snapshot, matching, read_json, weight_
 from shoal_launcher.settings import Settings
 
 LOOKUP_SECONDS = 10
+_DOWNLOADS_AT_ONCE = 8
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +49,21 @@ class Repository:
         entry = self._weights_entry(names)
         indexes = [entry] if entry and entry.endswith(".json") else []
         small = matching(names, [self._layout.config, *self._layout.extras, *indexes])
-        folder = self._download(small, info.sha)
-        check(read_json(folder / self._layout.config))
-        if entry:
-            self._download(weight_files(folder, entry), folder.name, pinned=True)
-        return Snapshot(folder, folder.name, info.pipeline_tag)
+        try:
+            self._download(small, info.sha)
+            config = self._file(self._layout.config, info.sha)
+            check(read_json(config))
+            if entry:
+                self._download(weight_files(config.parent, entry), info.sha)
+            # Asking by the revision's name records its commit, for a start without the Hub. That
+            # comes last, so that a broken download leaves the earlier commit in use.
+            if self._cached(self._layout.config, self._revision) != config:
+                self._file(self._layout.config, self._revision)
+        except LaunchError:
+            raise
+        except Exception as error:
+            return self._from_cache(error, check)
+        return Snapshot(config.parent, config.parent.name, info.pipeline_tag)
 
     def _weights_entry(self, names: Sequence[str]) -> str | None:
         layout = self._layout
@@ -68,25 +79,19 @@ class Repository:
         path = huggingface_hub.try_to_load_from_cache(self._name, name, self._cache, revision)
         return Path(path) if isinstance(path, str) else None
 
-    def _download(self, names: Sequence[str], sha: str | None, pinned: bool = False) -> Path:
-        # Asking by the revision's name records its commit, which a start without the Hub needs.
-        revision = sha if pinned else self._revision
-        config = self._cached(self._layout.config, revision)
-        if config and config.parent.name == sha and all(self._cached(n, sha) for n in names):
-            return config.parent
-        more = f" and {len(names) - 1} more" if names[1:] else ""
-        logger.info("Downloading %s%s from %s", names[0], more, self._name)
-        try:
-            folder = huggingface_hub.snapshot_download(
-                self._name,
-                revision=revision,
-                cache_dir=self._cache,
-                token=self._token,
-                allow_patterns=[glob.escape(name) for name in names],
-            )
-        except Exception as error:
-            raise LaunchError(self._explain(error)) from None
-        return Path(folder)
+    def _download(self, names: Sequence[str], sha: str | None) -> None:
+        """File by file, because snapshot_download lists them again, with no timeout."""
+        if missing := [name for name in names if not self._cached(name, sha)]:
+            more = f" and {len(missing) - 1} more" if missing[1:] else ""
+            logger.info("Downloading %s%s from %s", missing[0], more, self._name)
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                list(pool.map(lambda name: self._file(name, sha), missing))
+
+    def _file(self, name: str, revision: str | None) -> Path:
+        path = huggingface_hub.hf_hub_download(
+            self._name, name, revision=revision, cache_dir=self._cache, token=self._token
+        )
+        return Path(path)
 
     def _from_cache(self, error: Exception, check: Callable[[dict[str, Any]], None]) -> Snapshot:
         config = self._cached(self._layout.config, self._revision)

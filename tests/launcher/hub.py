@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 TOKEN = "hf_accepted"
+REFUSED = "a file with this text cannot be downloaded"
 _ROUTES = {
     "info": r"/api/models/(?P<repo>[^/]+/[^/]+)(/revision/(?P<revision>[^/]+))?",
-    "tree": r"/api/models/(?P<repo>[^/]+/[^/]+)/tree/(?P<revision>[^/]+)",
     "file": r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>.+)",
 }
 
@@ -44,12 +44,8 @@ class Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in files]
             info = {"id": repo, "sha": digest(files), "pipeline_tag": "text-generation"}
             return self.send(200, json.dumps(info | {"siblings": siblings}))
-        if route == "tree":
-            entries = [
-                {"type": "file", "path": name, "size": len(text), "oid": digest(text)}
-                for name, text in files.items()
-            ]
-            return self.send(200, json.dumps(entries))
+        if files[name] == REFUSED:
+            return self.refuse(403, "")
         if "gated" in repo and self.headers["authorization"] != f"Bearer {TOKEN}":
             return self.refuse(401, "GatedRepo")
         headers = {"ETag": f'"{digest(files[name])}"', "X-Repo-Commit": digest(files)}

@@ -8,7 +8,7 @@ import pytest
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.models import resolve_adapters, resolve_model
 from shoal_launcher.settings import Settings
-from tests.launcher.hub import TOKEN, digest, pretend_hub
+from tests.launcher.hub import REFUSED, TOKEN, digest, pretend_hub
 
 CONFIG = {"config.json": json.dumps({"n_head": 4})}
 MODEL = CONFIG | {"tokenizer.json": "tokenizer", "model.safetensors": "weights"}
@@ -74,6 +74,14 @@ def test_a_branch_that_moves_is_followed_and_a_revision_is_honoured(hub, tmp_pat
     assert resolve(hub, **cache)["model_sha"] == digest(newer)
     assert resolve(hub, revision="v1", **cache)["model_path"] == old["model_path"]
     assert Path(old["model_path"]).is_relative_to(tmp_path / "cache")
+
+
+def test_a_broken_update_leaves_the_earlier_commit_in_use(hub):
+    hub.repositories["org/model"] = {"main": MODEL}
+    old = resolve(hub)["model_path"]
+    hub.repositories["org/model"] = {"main": MODEL | {"model.safetensors": REFUSED}}
+    assert resolve(hub)["model_path"] == old
+    assert resolve(hub, {"HF_HUB_OFFLINE": "1"})["model_path"] == old
 
 
 def test_pickle_parts_remote_code_and_adapters(hub):
