@@ -24,7 +24,7 @@ import shoal
 from shoal_launcher.local import local_server
 
 BATCHES = (1, 32, 128)
-PEER_SECONDS = 200  # so that the whole run ends within 8 minutes
+PEER_SECONDS = 200  # the whole run is meant to take under 8 minutes
 # For an H100: the shares of the limits, and the ratio to transformers.
 TARGETS = {"decode": 0.70, "prefill": 0.55, "peer": 2.0}
 
@@ -143,7 +143,10 @@ def time_transformers(shape: Shape, device: str, folder: Path) -> float:
     """Seconds for the largest batch under continuous batching, once it is warm."""
     import torch
     from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+    from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
+    if device == "cuda" and not (is_flash_attn_2_available() or is_flash_attn_3_available()):
+        print("transformers has no flash attention here, so it is not at its fastest")
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     model.to(device)
     generation = GenerationConfig(max_new_tokens=shape.new_tokens, do_sample=False, eos_token_id=-1)

@@ -35,10 +35,14 @@ def working_memory(step: Callable[[], object]) -> int:
 
 
 def free_memory(fraction: float) -> int:
-    """What this process may still take, if its tensors are to stay within `fraction` of the GPU."""
+    """What this process may still take within `fraction` of the GPU. Holds torch to that too."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    return int(min(free, fraction * total - torch.cuda.memory_reserved()) - _MARGIN * total)
+    held = torch.cuda.memory_reserved()
+    room = min(free, fraction * total - held)
+    # Or torch's cache of freed memory would grow into what CUDA and NCCL allocate for themselves.
+    torch.cuda.set_per_process_memory_fraction(max(0.0, (held + room) / total - _MARGIN / 3))
+    return int(room - _MARGIN * total)
 
 
 def mark() -> torch.cuda.Event:

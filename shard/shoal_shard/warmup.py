@@ -14,7 +14,9 @@ from shoal_shard.sampling.sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
-_REMEDIES = "free some memory, lower --max-batch-prefill-tokens, or use more shards"
+_REMEDIES = (
+    "free some memory, lower --max-batch-prefill-tokens or --max-total-tokens, or use more shards"
+)
 
 
 def warm_up(

@@ -8,8 +8,15 @@ import torch
 
 @pytest.fixture(scope="session", autouse=True)
 def device():
-    if not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
     if os.environ["TRITON_INTERPRET"] != "0":
-        pytest.skip("needs Triton's compiler and not its interpreter: run `make test-gpu`")
+        pytest.skip("needs an NVIDIA GPU and Triton's compiler: run `make test-gpu`")
+    if not torch.cuda.is_available():
+        pytest.exit(f"torch {torch.__version__} sees no NVIDIA GPU", returncode=1)
     return "cuda"
+
+
+@pytest.fixture(autouse=True)
+def whole_card():
+    """Warm-up caps the process's memory, and the next test must not inherit that."""
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)

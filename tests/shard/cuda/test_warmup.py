@@ -243,7 +243,9 @@ def test_a_step_that_does_not_fit_is_one_line(config, use_kernels, monkeypatch):
 def test_the_memory_fraction_bounds_this_process(monkeypatch, fraction, free, expected):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GIGABYTE, 100 * GIGABYTE))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 20 * GIGABYTE)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", (caps := []).append)
     assert gpu.free_memory(fraction) == expected * GIGABYTE
+    assert caps == [pytest.approx((20 + expected + 2) / 100)]
 
 
 @pytest.mark.parametrize(
