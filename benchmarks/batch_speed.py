@@ -1,8 +1,8 @@
-"""`shoal batch` against a hand-tuned concurrent client, and against sending prompts one by one.
+"""`shoal batch` against a tuned concurrent client, and against sending prompts one by one.
 
     python -m benchmarks.batch_speed [--prompts 1200] [--server HOST:PORT]
 
-The hand-tuned client is as light as a Python one can be: bare gRPC calls from N coroutines, with no
+The tuned client is as light as a Python one can be: bare gRPC calls from N coroutines, with no
 file to read or write, at the best of several N. `shoal batch` is timed as a whole process. One by
 one, the rate does not depend on the list's length, so only a part is sent. No prompt repeats.
 

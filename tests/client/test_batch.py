@@ -7,6 +7,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import grpc
 import pytest
 from click.testing import CliRunner
 
@@ -95,6 +96,7 @@ def test_a_rows_own_settings_win_over_the_flags(folder, stand_in):
     ]
     folder.input.write_text("\n".join(map(json.dumps, lines)))
     folder.run("--seed", "0", "--system", "S", "--regex", "x", "--max-new-tokens", "9")
+    del stand_in.requests[0]  # the trial of the flags
     assert stand_in.prompts == [*["system:S user:a"] * 2, "system:own", "system:S user:b"]
     first, second, third, fourth = (request.parameters for request in stand_in.requests)
     assert first.seed != second.seed
@@ -235,3 +237,11 @@ def test_a_newer_format_is_refused(folder):
     folder.run()
     folder.job_file.write_text('{"format": "shoal-batch", "version": 2}\n')
     folder.assert_refused("Upgrade Shoal")
+
+
+def test_a_flag_that_the_server_refuses_stops_the_job_and_stores_nothing(folder, stand_in):
+    before = folder.files
+    stand_in.before = lambda _, context: context.abort(grpc.StatusCode.INVALID_ARGUMENT, "regex")
+    assert "refuses these flags: regex" in folder.run("--regex", "(", status=3)
+    assert len(stand_in.requests) == 1
+    assert {name: content for name, content in folder.files.items() if content} == before

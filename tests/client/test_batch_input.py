@@ -108,6 +108,15 @@ def test_columns_can_be_named(read):
     assert read("p", '{"key": 7.0, "my_question": " Hi "}', **options) == [(7, " Hi ", {})]
 
 
+def test_a_column_that_only_looks_like_a_parameter_can_be_ignored(read):
+    table = "prompt,Temperature,seed\nHot?,31,7\n"
+    assert read("p.csv", table, ignore_column=("TEMPERATURE",)) == [(1, "Hot?", {"seed": 7})]
+
+
+def test_jsonl_by_name_is_read_line_by_line(read):
+    assert read("p", '{\n"b"', format="jsonl")[1] == (2, "b", {})
+
+
 def test_text_that_only_resembles_something_else(read):
     lines = ["[INST] Hi [/INST]", "{name} is", "# a title", "a\u2028b\x0cc"]
     assert [row[1] for row in read("p", "\n".join(lines))] == lines
@@ -185,6 +194,8 @@ def test_a_bad_row_fails_alone(read, name, bad, message):
         ("p.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("p.csv", "Title\nn,question\n1,Hi\n", "'n,question'.*--column"),
         ("p.csv", 'id,prompt\n1,"Hi\n2,Ho\n', "line 2 opens a quote"),
+        ("p.tsv", 'id\tprompt\n1\t"a\n2\tb\n3\tc"\n', "lines 2 to 4 may be one row"),
+        ("p.csv", "prompt,details\na,long\n", "details.*--ignore-column"),
         ("p.csv", "id,prompt\n1,a\n2,b\n1,c\n", "lines 2 and 4 both have the id '1'"),
         ("p.jsonl", '{"id": 1, "prompt": "a"}\n{"id": "1", "prompt": "b"}', "lines 1 and 2"),
         ("p.jsonl", '{"question": "a"}', "no row can be used.*only question"),

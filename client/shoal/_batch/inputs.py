@@ -21,12 +21,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shoal._batch import BatchError
-from shoal._batch.json_reader import first_line, read_json
+from shoal._batch.json_reader import first_line, read_json, read_lines
 from shoal._batch.rows import Interpreter, Row
 from shoal._batch.source import Record, Source
 from shoal._batch.table_reader import clean, find_header, read_table
 
-_FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
+_FORMATS = {".csv": "csv", ".tsv": "tsv", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
 _LOOKS_LIKE_JSON = re.compile(r'\{\s*("|$)|\[\s*([{"]|\]?$)')
 
 
@@ -36,6 +36,7 @@ class InputOptions:
     encoding: str | None = None
     column: str | None = None
     id_column: str | None = None
+    ignore_column: tuple[str, ...] = ()
 
 
 class Rows:
@@ -43,22 +44,17 @@ class Rows:
         self._database = database
         self.count = 0
         self.notes: list[str] = []
-        self.has_ids = False
+        self.has_ids = self.any_usable = False
         database.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, id UNIQUE, line, fields)")
-        digest, usable = hashlib.sha256(), False
+        digest = hashlib.sha256()
         for row in rows:
             self.count += 1
             self.has_ids |= row.id is not None
-            usable |= row.error is None
+            self.any_usable |= row.error is None
             meaning = [row.id, row.prompt, row.parameters, row.model]
             digest.update(json.dumps(meaning, sort_keys=True).encode() + b"\n")
             self._insert(row, json.dumps([*meaning, row.error]))
         self.digest = digest.hexdigest()
-        if not self.count:
-            raise BatchError("the input has no prompts")
-        if not usable:
-            first = next(iter(self))
-            raise BatchError(f"no row can be used. Line {first.line}: {first.error}")
 
     def __iter__(self) -> Iterator[Row]:
         query = "SELECT number, line, fields FROM rows ORDER BY number"
@@ -97,7 +93,7 @@ class Rows:
 @contextmanager
 def read_rows(path: Path | None, options: InputOptions) -> Iterator[Rows]:
     """None is standard input."""
-    interpreter = Interpreter(options.column, options.id_column)
+    interpreter = Interpreter(options.column, options.id_column, options.ignore_column)
     database = sqlite3.connect("")  # a private file that vanishes with the process
     try:
         try:
@@ -111,14 +107,26 @@ def read_rows(path: Path | None, options: InputOptions) -> Iterator[Rows]:
                 f"cannot read the input into a temporary file: {error}. "
                 "If the disk is full, set TMPDIR to another"
             ) from None
-        if options.id_column and not rows.has_ids:
-            raise BatchError(f"no row has the field {options.id_column!r} that --id-column names")
-        for label, names in ("Parameters", interpreter.used), ("Ignored", interpreter.ignored):
-            if names:
-                rows.notes.append(f"{label} in the input: {', '.join(sorted(names))}")
+        _review(rows, interpreter, options)
         yield rows
     finally:
         database.close()
+
+
+def _review(rows: Rows, interpreter: Interpreter, options: InputOptions) -> None:
+    """Stops a job that could answer nothing, and says how the fields were taken."""
+    if not rows.count:
+        raise BatchError("the input has no prompts")
+    if used := ", ".join(sorted(interpreter.used)):
+        rows.notes.append(f"Parameters in the input: {used} (--ignore-column leaves one out)")
+    if not rows.any_usable:
+        first = next(iter(rows))
+        reason = f"no row can be used. Line {first.line}: {first.error}"
+        raise BatchError(". ".join([reason, *rows.notes]))
+    if options.id_column and not rows.has_ids:
+        raise BatchError(f"no row has the field {options.id_column!r} that --id-column names")
+    if ignored := ", ".join(sorted(interpreter.ignored)):
+        rows.notes.append(f"Ignored in the input: {ignored}")
 
 
 def _open_seekable(path: Path | None, stack: ExitStack) -> BinaryIO:
@@ -135,10 +143,12 @@ def _records(
     source: Source, suffix: str, options: InputOptions, prompt_fields: tuple[str, ...]
 ) -> Iterator[Record]:
     match options.format or _FORMATS.get(suffix) or _sniff(source, options, prompt_fields):
-        case "json" | "jsonl":
+        case "json":
             return read_json(source)
-        case "csv" | "tsv":
-            return read_table(source, prompt_fields)
+        case "jsonl":
+            return read_lines(source)
+        case "csv" | "tsv" as form:
+            return read_table(source, prompt_fields, is_csv=form == "csv")
     return (Record(number, text) for number, line in source.lines() if (text := clean(line)))
 
 
@@ -146,7 +156,7 @@ def _sniff(source: Source, options: InputOptions, prompt_fields: tuple[str, ...]
     if _LOOKS_LIKE_JSON.match(first_line(source)):
         return "json"
     if options.column:
-        return "csv"
+        return "tsv"  # any separator, with nothing taken on trust
     header = find_header(source, prompt_fields)
     if header is None:
         return "text"
@@ -155,7 +165,7 @@ def _sniff(source: Source, options: InputOptions, prompt_fields: tuple[str, ...]
         and len(header.names) > 1
         and (header.separator == "\t" or "id" in header.names)
     ):
-        return "csv"
+        return "tsv"
     raise BatchError(
         f"line {header.line} may be a prompt or a table's header. "
         "Say which with --format text or --format csv"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shoal._batch import BatchError
 from shoal._batch.inputs import Rows
 from shoal._batch.rows import Row
 from shoal._batch.store import Result, Store, Tally, open_store
@@ -20,6 +21,8 @@ from shoal._responses import Response, ServerInfo, Token
 from shoal._window import Item, Outcome
 
 _MODEL_FIELDS = ("model_id", "model_sha", "dtype", "quantize")
+# The server cannot refuse these, except together with a row.
+_SAFE_SETTINGS = {"max_new_tokens", "seed", "ignore_eos"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +63,8 @@ class Job:
     def run(self, client: Client, on_progress: Callable[[], None]) -> None:
         """A fault of the server is raised, and leaves the rows that it touched for the next run."""
         info = client.info()
+        if not self.tally.rows:
+            self._try_settings(client)
         self._store.begin({name: getattr(info, name) for name in _MODEL_FIELDS})
         sent: dict[int, tuple[int, Row]] = {}
 
@@ -75,6 +80,15 @@ class Job:
                 self._store.put(index, _result(row, outcome))
                 on_progress()
         self._store.finish()
+
+    def _try_settings(self, client: Client) -> None:
+        """A flag that the server refuses would fail every row, and failed rows are not redone."""
+        if self._settings.stored().keys() - _SAFE_SETTINGS:
+            parameters: Any = {**self._settings.parameters, "max_new_tokens": 1}
+            try:
+                list(client.generate_many([self._settings.prompt("a")], **parameters))
+            except InvalidRequestError as error:
+                raise BatchError(f"the server refuses these flags: {error}") from None
 
     def _item(self, row: Row, info: ServerInfo) -> Item:
         if row.error:

@@ -27,10 +27,10 @@ def read_json(source: Source) -> Iterator[Record]:
         return _read_array(_Scanner(source))
     if start == "{":
         return _read_indented(_Scanner(source))
-    return _read_lines(source)
+    return read_lines(source)
 
 
-def _read_lines(source: Source) -> Iterator[Record]:
+def read_lines(source: Source) -> Iterator[Record]:
     for number, line in source.lines():
         text = line.strip()
         if not text or text.startswith(DECORATION):

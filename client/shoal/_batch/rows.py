@@ -56,7 +56,8 @@ class Row:
 class Interpreter:
     """Also keeps the names of the fields that it used as parameters and that it passed over."""
 
-    def __init__(self, column: str | None, id_column: str | None) -> None:
+    def __init__(self, column: str | None, id_column: str | None, skipped: Iterable[str]) -> None:
+        self._skipped = set(map(field_name, skipped))
         self.prompt_fields = (field_name(column),) if column else PROMPT_FIELDS
         self._id_fields = (field_name(id_column),) if id_column else _ID_FIELDS
         self.used: set[str] = set()
@@ -79,7 +80,7 @@ class Interpreter:
             return {self.prompt_fields[0]: value}
         fields: dict[str, Any] = {}
         for key, item in value.items() if isinstance(value, dict) else value:
-            if item is None or not (name := _name(key)):
+            if item is None or not (name := _name(key)) or name in self._skipped:
                 continue
             if name in _PARAMETERS or name in self.prompt_fields or name in self._id_fields:
                 _set_once(fields, name, item)

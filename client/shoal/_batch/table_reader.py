@@ -46,7 +46,8 @@ def find_header(source: Source, wanted: Collection[str]) -> Header | None:
     return None
 
 
-def read_table(source: Source, wanted: Collection[str]) -> Iterator[Record]:
+def read_table(source: Source, wanted: Collection[str], *, is_csv: bool) -> Iterator[Record]:
+    """`is_csv` says that quotes are sure to follow CSV's rules, whatever the separator."""
     header = find_header(source, wanted)
     if header is None:
         top = (line.strip() for _, line in _top(source))
@@ -58,7 +59,7 @@ def read_table(source: Source, wanted: Collection[str]) -> Iterator[Record]:
             f"no column is named {' or '.join(wanted)}: the table begins {likeliest[:200]!r}. "
             "Name the prompts' column with --column, or pass --format text if there is no header"
         )
-    for line, cells in _split_rows(source, header):
+    for line, cells in _split_rows(source, header, is_csv):
         if cells is None:
             yield Record(line, error='a quote inside a quoted cell must be doubled: ""')
             continue
@@ -91,7 +92,9 @@ def _as_header(number: int, line: str, wanted: Collection[str]) -> Header | None
     return max(found, key=lambda header: len(header.names), default=None)
 
 
-def _split_rows(source: Source, header: Header) -> Iterator[tuple[int, list[str] | None]]:
+def _split_rows(
+    source: Source, header: Header, is_csv: bool
+) -> Iterator[tuple[int, list[str] | None]]:
     """Each row below the header with its first line. None stands for broken quoting."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     taken: list[tuple[int, str]] = []
@@ -118,7 +121,18 @@ def _split_rows(source: Source, header: Header) -> Iterator[tuple[int, list[str]
             # Without commas to protect, people write quotes as they are: "Hello" she said.
             literal = header.separator in ("\t", _ONE_COLUMN)
             cells = taken[0][1].split(header.separator) if literal else None
+        if header.separator == "\t" and len(taken) > 1 and not is_csv:
+            _refuse_if_each_is_a_row(taken, header)
         yield taken[0][0], cells
+
+
+def _refuse_if_each_is_a_row(lines: list[tuple[int, str]], header: Header) -> None:
+    """Many programs write TSV without quoting, and stray quotes then swallow whole rows."""
+    if all(line.count("\t") == len(header.names) - 1 > 0 for _, line in lines):
+        raise BatchError(
+            f"lines {lines[0][0]} to {lines[-1][0]} may be one row with a quoted cell, or a row "
+            "each. Pass --format csv for the first; for the second, mend the stray quotes"
+        )
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:

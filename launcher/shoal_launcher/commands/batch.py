@@ -45,6 +45,12 @@ _LOG_SECONDS = 30
 )
 @click.option("--column", metavar="NAME", help="The column or field that holds the prompt.")
 @click.option("--id-column", metavar="NAME", help="The column or field that holds the id.")
+@click.option(
+    "--ignore-column",
+    metavar="NAME",
+    multiple=True,
+    help="A column or field that only looks like a parameter. Repeatable.",
+)
 @click.option("--encoding", metavar="NAME", help="The input's, if not UTF-8 or UTF-16.")
 @click.option("--model-id", help="Start a private server for this model, in place of --server.")
 @click.option("--serve-args", metavar="FLAGS", help="More flags for it, like '--num-shard 2'.")
@@ -61,7 +67,7 @@ def batch(
     system: str | None,
     remote: Remote,
     parameters: dict[str, Any],
-    **reading: str | None,
+    **reading: Any,
 ) -> None:
     """Answer every prompt in a file, resumably.
 
