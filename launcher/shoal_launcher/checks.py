@@ -95,7 +95,7 @@ def require_shard_address(flag: str, address: str, settings: Settings) -> None:
     if settings.shard_secret is None:
         raise LaunchError(
             f"{flag} {address} is on TCP, which needs a secret: "
-            "set SHARD_SECRET to the same value for the router and every shard"
+            "set SHOAL_SHARD_SECRET to the same value for the router and every shard"
         )
 
 

@@ -29,6 +29,7 @@ class Flag:
     short: str | None = None
     metavar: str | None = None
     variables: tuple[str, ...] | None = None  # where not just the name in upper case
+    own: bool = False  # neither TGI's nor torchrun's, so its variable begins with SHOAL_
     unset: str = ""  # what happens without it, in words
     secret: bool = False  # reaches children through the environment
     hidden: bool = False  # only the launcher gives it

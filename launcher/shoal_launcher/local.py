@@ -12,7 +12,7 @@ from shoal_launcher.child import Child, Event, shoal_command
 from shoal_launcher.errors import LaunchError
 
 FREE_LOOPBACK_PORTS = ("--hostname", "127.0.0.1", "--port", "0", "--grpc-port", "0")
-_PUBLIC_SERVER_VARIABLES = ("API_KEY", "TLS_CERT", "TLS_KEY")
+_PUBLIC_SERVER_VARIABLES = ("API_KEY", "SHOAL_TLS_CERT", "SHOAL_TLS_KEY")
 
 
 @dataclass(frozen=True)

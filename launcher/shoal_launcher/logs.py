@@ -77,8 +77,10 @@ def wants_json(settings: Settings) -> bool:
 
 def parse_level(text: str) -> int:
     """A level's name, or a TGI filter such as `info,text_generation_router=debug`."""
-    names = [directive.rpartition("=")[2].strip().lower() for directive in text.split(",")]
-    if not all(name in _LEVELS for name in names):
+    directives = [directive.lower().rpartition("=") for directive in text.split(",")]
+    # A word without a level names one of TGI's modules.
+    names = [name.strip() for _, equals, name in directives if equals or name.strip() in _LEVELS]
+    if not names or not all(name in _LEVELS for name in names):
         raise LaunchError(f"--log-level {text} is not known: use debug, info, warning or error")
     return min(_LEVELS[name] for name in names)
 

@@ -28,7 +28,7 @@ class Setting:
     def variables(self) -> tuple[str, ...]:
         if self.flag.variables is not None:
             return self.flag.variables
-        return ((self.flag.name or self.field).upper(),)
+        return ("SHOAL_" * self.flag.own + (self.flag.name or self.field).upper(),)
 
     def option(self, default: Any) -> click.Option:
         flag = self.flag

@@ -17,6 +17,7 @@ These are the flags of `shoal serve`, `shoal router` and `shoal shard`. `text-ge
 is `shoal serve`, except that `--hostname` defaults to 0.0.0.0.
 
 Each flag has an environment variable: its name in upper case with underscores, such as `MODEL_ID`.
+Those that neither TGI nor torchrun has begin with `SHOAL_`, and their rows say so.
 The command line wins. A switch takes `true` or `false` from the environment. A list takes commas,
 or the flag repeated. Give secrets through the environment, since `ps` shows command lines.
 """
@@ -44,6 +45,8 @@ def _row(setting: Setting) -> str:
         meaning += " One of " + ", ".join(f"`{choice}`" for choice in flag.type.choices) + "."
     if not setting.variables:
         meaning += " It has no variable."
+    if flag.own:
+        meaning += f" Its variable is `{setting.variables[0]}`."
     for alias in setting.variables[1:]:
         meaning += f" Also read from `{alias}`."
     if flag.type is bool:

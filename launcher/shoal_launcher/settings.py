@@ -74,7 +74,7 @@ class ModelSettings:
         ROUTER, FILE, "A tokenizer_config.json to use in place of the model's.",
     )] = None
     chat_template: Annotated[Path | None, Flag(
-        ROUTER, FILE, "A Jinja chat template to use in place of the model's.",
+        ROUTER, FILE, "A Jinja chat template to use in place of the model's.", own=True,
     )] = None
     huggingface_hub_cache: Annotated[Path | None, Flag(
         ALL, FOLDER, "Where downloads are kept.", unset="$HF_HOME/hub",
@@ -100,6 +100,7 @@ class HardwareSettings:
 
     device: Annotated[str, Flag(
         SHARDS, Choice(["auto", "cpu", "cuda"]), "Where to compute; auto takes GPUs if it can.",
+        own=True,
     )] = "auto"
     num_shard: Annotated[int | None, Flag(
         LAUNCHER, POSITIVE, "How many processes share the model; at most its attention heads.",
@@ -111,10 +112,11 @@ class HardwareSettings:
     )] = None
     backend: Annotated[str, Flag(
         SHARDS, Choice(["auto", "cpu", "cuda", "reference"]),
-        "The kernels: auto takes the device's own, and reference is plain torch.",
+        "The kernels: auto takes the device's own, and reference is plain torch.", own=True,
     )] = "auto"
     threads: Annotated[int | None, Flag(
         SHARDS, POSITIVE, "CPU threads for each shard.", unset="the cores, divided among shards",
+        own=True,
     )] = None
     cuda_memory_fraction: Annotated[float, Flag(
         SHARDS, FRACTION, "The share of each GPU's memory to use.",
@@ -150,7 +152,7 @@ class BatchSettings:
     )] = 0
     steps_in_flight: Annotated[int | None, Flag(
         ROUTER, Choice([1, 2]), "2 sends a step before the last has answered.",
-        unset="2 on GPUs, 1 on CPUs",
+        unset="2 on GPUs, 1 on CPUs", own=True,
     )] = None
 
 
@@ -195,15 +197,15 @@ class NetworkSettings:
     )] = "127.0.0.1"
     port: Annotated[int, Flag(ROUTER, PORT, "The HTTP port; 0 picks one.", short="-p")] = 3000
     grpc_port: Annotated[int | None, Flag(
-        ROUTER, PORT, "The gRPC port; 0 picks one.", unset="--port plus 1",
+        ROUTER, PORT, "The gRPC port; 0 picks one.", unset="--port plus 1", own=True,
     )] = None
     api_key: Annotated[str | None, Flag(
         ROUTER, TEXT, "A bearer token that every call which does work must carry.", secret=True,
     )] = None
     tls_cert: Annotated[Path | None, Flag(
-        ROUTER, FILE, "A PEM certificate chain: serve HTTP and gRPC over TLS.",
+        ROUTER, FILE, "A PEM certificate chain: serve HTTP and gRPC over TLS.", own=True,
     )] = None
-    tls_key: Annotated[Path | None, Flag(ROUTER, FILE, "Its private key.")] = None
+    tls_key: Annotated[Path | None, Flag(ROUTER, FILE, "Its private key.", own=True)] = None
     cors_allow_origin: Annotated[tuple[str, ...], Flag(
         ROUTER, ListOf(TEXT), "The origins that browsers may call from.", unset="any",
     )] = ()
@@ -219,15 +221,18 @@ class FailureSettings:
 
     startup_timeout: Annotated[float, Flag(
         ALL, SECONDS, "Seconds for shards to load, meet and warm up. Downloads do not count.",
+        own=True,
     )] = 900
     shard_timeout: Annotated[float, Flag(
-        ROUTER, SECONDS, "Seconds of silence after which a shard has failed.",
+        ROUTER, SECONDS, "Seconds of silence after which a shard has failed.", own=True,
     )] = 10
     step_timeout: Annotated[float | None, Flag(
         ROUTER, SECONDS, "Seconds after which a step is stuck.", unset="from warm-up timings",
+        own=True,
     )] = None
     max_shard_restarts: Annotated[int, Flag(
         ROUTER, COUNT, "How many times failed shards are replaced while open requests wait.",
+        own=True,
     )] = 0
     graceful_termination_timeout: Annotated[float, Flag(
         ROUTER, Number(min=0, max=1_000_000), "Seconds for open requests to finish on SIGTERM.",
@@ -263,24 +268,27 @@ class HostSettings:
 
     shards: Annotated[tuple[str, ...], Flag(
         Role.ROUTER, ListOf(TEXT), "Every shard's address, in any order: HOST:PORT or unix:PATH.",
-        name="shard",
+        name="shard", own=True,
     )] = ()
     shard_secret: Annotated[str | None, Flag(
         CHILDREN, TEXT, "A secret shared by the router and its shards. Required over TCP.",
-        secret=True,
+        secret=True, own=True,
     )] = None
     shard_tls_ca: Annotated[Path | None, Flag(
         Role.ROUTER, FILE, "The PEM authority that signed the shards' certificates: call over TLS.",
+        own=True,
     )] = None
     shard_tls_cert: Annotated[Path | None, Flag(
-        Role.SHARD, FILE, "A PEM certificate chain: answer the router over TLS.",
+        Role.SHARD, FILE, "A PEM certificate chain: answer the router over TLS.", own=True,
     )] = None
-    shard_tls_key: Annotated[Path | None, Flag(Role.SHARD, FILE, "Its private key.")] = None
+    shard_tls_key: Annotated[Path | None, Flag(
+        Role.SHARD, FILE, "Its private key.", own=True,
+    )] = None
     listen: Annotated[str, Flag(
-        Role.SHARD, TEXT, "Where to wait for the router: HOST, HOST:PORT or unix:PATH.",
+        Role.SHARD, TEXT, "Where to wait for the router: HOST, HOST:PORT or unix:PATH.", own=True,
     )] = "0.0.0.0"
     shard_port: Annotated[int, Flag(
-        Role.SHARD, PORT, "Where --listen names no port, it is this plus the local rank.",
+        Role.SHARD, PORT, "Where --listen names no port, it is this plus the local rank.", own=True,
     )] = 3100
     rank: Annotated[int, Flag(Role.SHARD, COUNT, "This shard's number, from 0.")] = 0
     world_size: Annotated[int, Flag(Role.SHARD, POSITIVE, "The shards on all hosts.")] = 1
@@ -293,6 +301,7 @@ class HostSettings:
     master_port: Annotated[int, Flag(SHARDS, PORT, "The port where they meet.")] = 29500
     rendezvous: Annotated[str | None, Flag(
         Role.SHARD, TEXT, "Meet at this torch.distributed URL instead, such as file:///PATH.",
+        own=True,
     )] = None
 
 

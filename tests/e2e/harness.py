@@ -25,7 +25,7 @@ START_SECONDS = 240
 
 def clean_environment(extra=None):
     """Ours, without any variable that Shoal would take for a setting. GPUs must be asked for."""
-    extra = {"DEVICE": "cpu", **(extra or {})}
+    extra = {"SHOAL_DEVICE": "cpu", **(extra or {})}
     return child_environment(DEFAULTS, Role.LAUNCHER) | {k: str(v) for k, v in extra.items()}
 
 
@@ -159,10 +159,10 @@ class Command:
 
 
 @contextlib.contextmanager
-def start(*arguments, env=None, under=()):
+def start(*arguments, env=None, under=(), program=None):
     """Starts `UNDER shoal ARGUMENTS` and does not wait. If the block raises, logs are printed."""
     with tempfile.NamedTemporaryFile("a", prefix="shoal-test-", suffix=".log") as log:
-        command = Command([*under, *shoal_command(), *arguments], env, log)
+        command = Command([*under, *(program or shoal_command()), *arguments], env, log)
         try:
             yield command
         except BaseException:

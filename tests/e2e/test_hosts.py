@@ -1,6 +1,7 @@
 """Shards and a router that are started apart and meet over TCP."""
 
 import contextlib
+import signal
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from tests.e2e import namespaces
 from tests.e2e.faults import Faults, Stream, is_healthy
 from tests.e2e.harness import START_SECONDS, free_ports, start, wait_until
 
-SECRET = {"SHARD_SECRET": "the right secret"}
+SECRET = {"SHOAL_SHARD_SECRET": "the right secret"}
 
 
 def make_certificate(folder, name):
@@ -47,7 +48,7 @@ def test_a_shard_answers_only_over_tls_and_only_with_the_secret(run, tmp_path):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     router = ["router", "--port", 0, "--shard", address, "--shard-tls-ca"]
     trusted = run(*router, certificate)
-    wrong_secret = run(*router, certificate, env={"SHARD_SECRET": "a guess"})
+    wrong_secret = run(*router, certificate, env={"SHOAL_SHARD_SECRET": "a guess"})
     wrong_authority = run(*router, stranger)
     shard = run(
         "shard", "--listen", address, "--shard-tls-cert", certificate, "--shard-tls-key", key
@@ -69,7 +70,11 @@ def test_a_shard_answers_only_over_tls_and_only_with_the_secret(run, tmp_path):
         assert refusal.value.code() == status
 
     assert Stream(trusted, tokens=5).wait().finished
-    assert SECRET["SHARD_SECRET"] not in shard.logs + trusted.logs
+    assert SECRET["SHOAL_SHARD_SECRET"] not in shard.logs + trusted.logs
+
+    stream = Stream(trusted, tokens=1000).wait_tokens()
+    trusted.child.send_signal(signal.SIGHUP)
+    assert stream.wait().finished and trusted.wait_exit() == 0
 
 
 def test_shards_that_disagree_are_refused(run, tmp_path):

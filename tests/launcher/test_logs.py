@@ -64,6 +64,7 @@ def test_json_output_can_be_overridden(monkeypatch):
 
 
 def test_levels():
+    assert parse_level("info,text_generation_router,") == logging.INFO
     assert parse_level("WARN") == logging.WARNING
     assert parse_level("info,text_generation_router=debug") == logging.DEBUG
     with pytest.raises(LaunchError, match="loud is not known"):

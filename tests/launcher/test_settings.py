@@ -68,6 +68,14 @@ def test_a_tgi_flag_and_its_variable_mean_the_same(name, monkeypatch):
     assert parse() == from_flag != Settings()
 
 
+def test_no_new_variable_can_clash_with_what_a_tgi_host_already_sets():
+    torchrun = {"rank", "world-size", "local-rank"}
+    inherited = {name.upper().replace("-", "_") for name in (*TGI_FLAGS, *torchrun)}
+    variables = {setting.variables[0] for setting in SETTINGS if setting.variables}
+    inherited |= {"PREFIX_CACHING", "LOG_LEVEL"}  # TGI has no flags for these
+    assert [each for each in variables - inherited if not each.startswith("SHOAL_")] == []
+
+
 def test_every_tgi_flag_is_used_refused_or_noticed():
     in_configs = {field.name for kind in (RouterConfig, ShardConfig) for field in fields(kind)}
     used_by_the_launcher = {
@@ -211,7 +219,7 @@ BY_HAND = Settings(model_path=Path("/model"), device="cpu", shard_secret="secret
 
 def test_under_torchrun_each_rank_of_a_host_has_its_own_port(monkeypatch):
     environ = {"RANK": "3", "LOCAL_RANK": "1", "WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "none"}
-    for name, value in (environ | {"SHARD_SECRET": "secret"}).items():
+    for name, value in (environ | {"SHOAL_SHARD_SECRET": "secret"}).items():
         monkeypatch.setenv(name, value)
     settings = parse("--model-path", "/model", "--device", "cpu", command="shard")
     config = shard_config(settings, environ)
