@@ -4,6 +4,7 @@ import os
 import pytest
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when it is first imported
+os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"

@@ -11,7 +11,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing, closing, contextmanager, suppress
 from functools import cached_property, partial
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -229,6 +229,17 @@ class AsyncClient(Connection):
     def _stub(self) -> Any:
         self._channel = self._open_channel(grpc.aio)
         return GenerationStub(self._channel)
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            with super()._translating_errors():
+                yield
+        except asyncio.CancelledError:
+            # grpc.aio raises this for a closed channel too, in a task that nobody has cancelled.
+            if (task := asyncio.current_task()) and not task.cancelling():
+                raise UnavailableError("the client was closed") from None
+            raise
 
     async def _generate(self, request: pb.GenerateRequest) -> Response:
         with self._translating_errors():

@@ -58,6 +58,9 @@ class Parameters(TypedDict, total=False):
     regex: str | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    tool_prompt: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
     details: bool | None
     top_n_tokens: _Count | None
@@ -79,6 +82,10 @@ class Request:
 
 
 GRAMMARS = ("json_schema", "json_object", "regex")
+_CHAT_OPTIONS = (
+    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("tool_prompt", "chat_template_kwargs"),
+)
 _PARAMETERS = TypeAdapter(Parameters)
 
 
@@ -99,17 +106,14 @@ def check_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_wire(prompt: Prompt, parameters: Mapping[str, Any]) -> pb.GenerateRequest:
     fields = check_parameters(parameters)
-    tools, tool_choice = fields.pop("tools", ()), fields.pop("tool_choice", "")
+    for_chat = {name: fields.pop(name) for name in _CHAT_OPTIONS if name in fields}
     try:
         request = _with_prompt(prompt)
         request.parameters.CopyFrom(_parameters(fields))
         if request.HasField("chat"):
-            request.chat.tools.extend(map(_tool, tools))
-            request.chat.tool_choice = (
-                tool_choice if isinstance(tool_choice, str) else _function(tool_choice)["name"]
-            )
-        elif tools or tool_choice:
-            raise InvalidRequestError("tools need a list of messages, not a plain prompt")
+            request.chat.MergeFrom(_chat_options(for_chat))
+        elif given := [name for name, value in for_chat.items() if value]:
+            raise InvalidRequestError(f"{given[0]} needs a list of messages, not a plain prompt")
     except InvalidRequestError:
         raise
     except UnicodeError:
@@ -151,6 +155,15 @@ def _parameters(fields: dict[str, Any]) -> pb.Parameters:
     return pb.Parameters(**fields)
 
 
+def _chat_options(options: dict[str, Any]) -> pb.Chat:
+    options = options | {"tools": map(_tool, options.get("tools", ()))}
+    if isinstance(choice := options.get("tool_choice"), Mapping):
+        options["tool_choice"] = _function(choice)["name"]
+    if "chat_template_kwargs" in options:
+        options["chat_template_kwargs"] = _json_text(options["chat_template_kwargs"])
+    return pb.Chat(**options)
+
+
 def _message(message: Mapping[str, Any]) -> pb.Message:
     calls = message.get("tool_calls") or ()
     content = message.get("content") if calls else message["content"]
@@ -163,6 +176,7 @@ def _message(message: Mapping[str, Any]) -> pb.Message:
         content=content or "" if calls else _text("a message's content", content),
         name=message.get("name") or "",
         tool_call_id=message.get("tool_call_id") or "",
+        reasoning_content=message.get("reasoning_content") or "",
         tool_calls=[
             pb.ToolCall(
                 id=call.get("id") or "",
@@ -179,7 +193,8 @@ def _tool(tool: Mapping[str, Any]) -> pb.Tool:
     return pb.Tool(
         name=function["name"],
         description=function.get("description") or "",
-        parameters=_json_text(function.get("parameters") or {"type": "object"}),
+        parameters=_json_text(function.get("parameters") or ""),
+        strict=bool(function.get("strict")),
     )
 
 

@@ -73,6 +73,11 @@ class ServerInfo:
     max_concurrent_requests: int
     max_input_tokens: int
     max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    max_client_batch_size: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
 
 
 def to_response(message: pb.GenerateResponse) -> Response:

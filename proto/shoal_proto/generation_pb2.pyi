@@ -96,8 +96,17 @@ class Chat(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_PROMPT_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
     tool_choice: builtins.str
     """"auto" (the default), "none", "required", or a tool's name."""
+    parallel_tool_calls: builtins.bool
+    """Allows several calls in a reply. Unset: only for models that were trained to make several."""
+    tool_prompt: builtins.str
+    """Replaces the instruction on how to call tools."""
+    chat_template_kwargs: builtins.str
+    """A JSON object of variables for the template."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]: ...
     @property
@@ -108,8 +117,16 @@ class Chat(google.protobuf.message.Message):
         messages: collections.abc.Iterable[global___Message] | None = ...,
         tools: collections.abc.Iterable[global___Tool] | None = ...,
         tool_choice: builtins.str = ...,
+        parallel_tool_calls: builtins.bool | None = ...,
+        tool_prompt: builtins.str | None = ...,
+        chat_template_kwargs: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_tool_prompt", b"_tool_prompt", "parallel_tool_calls", b"parallel_tool_calls", "tool_prompt", b"tool_prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_tool_prompt", b"_tool_prompt", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tool_prompt", b"tool_prompt", "tools", b"tools"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tool_prompt", b"_tool_prompt"]) -> typing.Literal["tool_prompt"] | None: ...
 
 global___Chat = Chat
 
@@ -122,10 +139,12 @@ class Message(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    REASONING_CONTENT_FIELD_NUMBER: builtins.int
     role: builtins.str
     content: builtins.str
     name: builtins.str
     tool_call_id: builtins.str
+    reasoning_content: builtins.str
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]: ...
     def __init__(
@@ -136,8 +155,9 @@ class Message(google.protobuf.message.Message):
         name: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
+        reasoning_content: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
@@ -148,18 +168,22 @@ class Tool(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     parameters: builtins.str
     """A JSON schema."""
+    strict: builtins.bool
+    """Refuse a schema keyword that cannot be enforced, in place of ignoring it."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         description: builtins.str = ...,
         parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
 
 global___Tool = Tool
 
@@ -521,17 +545,17 @@ class Error(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGE_FIELD_NUMBER: builtins.int
-    TYPE_FIELD_NUMBER: builtins.int
+    ERROR_TYPE_FIELD_NUMBER: builtins.int
     message: builtins.str
-    type: builtins.str
-    """As `error_type` over HTTP: "validation", "generation", and so on."""
+    error_type: builtins.str
+    """As over HTTP: "validation", "generation", and so on."""
     def __init__(
         self,
         *,
         message: builtins.str = ...,
-        type: builtins.str = ...,
+        error_type: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["message", b"message", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error_type", b"error_type", "message", b"message"]) -> None: ...
 
 global___Error = Error
 

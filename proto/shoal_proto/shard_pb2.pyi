@@ -75,7 +75,7 @@ class InfoResponse(google.protobuf.message.Message):
     world_size: builtins.int
     model_id: builtins.str
     revision: builtins.str
-    """The Hub commit; for a folder, a digest of its config and tensor headers."""
+    """The Hub commit; for a folder, a digest of its config and weights."""
     architecture: builtins.str
     dtype: builtins.str
     quantize: builtins.str

@@ -8,6 +8,8 @@ Invariants:
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from shoal_router.errors import InvalidRequest, Overloaded
 
@@ -18,19 +20,26 @@ class Places:
         self._background_limit = limit - -(-limit // 4)
         self.taken = 0
         self._taken_by_background = 0
+        self._applicants = 0
         self._waiters: OrderedDict[asyncio.Future[None], int] = OrderedDict()
 
     @property
     def num_waiting(self) -> int:
         return len(self._waiters)
 
+    @contextmanager
+    def applying(self) -> Iterator[None]:
+        """Around the preparing of a request, so that no more are prepared than could be let in."""
+        self._check_room(self._applicants + 1)
+        self._applicants += 1
+        try:
+            yield
+        finally:
+            self._applicants -= 1
+
     def take(self, count: int) -> None:
         self._check_possible(count)
-        if self.taken + count > self._limit:
-            raise Overloaded(
-                f"the server is full, with {self.taken} of {self._limit} requests open "
-                "(--max-concurrent-requests): try again later"
-            )
+        self._check_room(count)
         self.taken += count
 
     async def take_background(self, count: int) -> None:
@@ -63,6 +72,13 @@ class Places:
                 self._taken_by_background += count
                 turn.set_result(None)
             del self._waiters[turn]
+
+    def _check_room(self, count: int) -> None:
+        if self.taken + count > self._limit:
+            raise Overloaded(
+                f"the server is full, and takes {self._limit} requests at once "
+                "(--max-concurrent-requests): try again later"
+            )
 
     def _check_possible(self, count: int) -> None:
         if count > self._limit:

@@ -26,7 +26,7 @@ from shoal_router.metrics import Metrics
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.scheduler import Scheduler
 from shoal_router.scheduling.sequence import Sequence
-from shoal_router.shards.connection import Call
+from shoal_router.shards.connection import Rpc
 from shoal_router.shards.group import ShardGroup
 
 logger = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ class _Flight:
     """A step, and the FilterBatch before it. Either may have no calls."""
 
     plan: Plan
-    filter_calls: list[Call]
-    step_calls: list[Call]
+    filter_calls: list[Rpc]
+    step_calls: list[Rpc]
     sent_at: float
     filtered_at: float = 0.0
     answered_at: float = 0.0

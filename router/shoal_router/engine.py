@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Self
 
 from shoal_router.admission import Places
 from shoal_router.batcher import Batcher
 from shoal_router.config import RouterConfig
-from shoal_router.errors import InvalidRequest, RequestError, RouterError, Unavailable
+from shoal_router.errors import RequestError, RouterError, Unavailable
 from shoal_router.generation import Generation
 from shoal_router.job import Job
 from shoal_router.limits import cost_model, kv_cache
@@ -80,17 +81,20 @@ class Engine:
         )
         self._running = asyncio.create_task(self._run())
 
-    async def prepare(self, request: Request) -> Prepared:
+    async def prepare(self, request: Request, *, needs_room: bool = False) -> Prepared:
         """Validates, tokenises and compiles the grammar. Raises InvalidRequest.
+
+        With `needs_room`, a full server raises Overloaded before it does any of that.
 
         A prompt of token ids is used as it is, so `replace(request, prompt=prepared.token_ids)`
         makes further choices cheaply. A temperature of 0 is the API's to turn into greedy.
         """
         self.metrics.count_request()
         try:
-            prepared = await self._validator.prepare(request)
-        except InvalidRequest:
-            self.metrics.count_failure("validation")
+            with self._places.applying() if needs_room else nullcontext():
+                prepared = await self._validator.prepare(request)
+        except RequestError as error:
+            self.metrics.count_failure(error.error_type)
             raise
         self.metrics.observe_prepared(len(prepared.token_ids), prepared.max_new_tokens)
         return prepared

@@ -74,7 +74,7 @@ def engine_info(
 ) -> EngineInfo:
     capacity = warm.num_blocks * warm.block_size
     capacity = min(capacity, config.max_batch_total_tokens or capacity)
-    total = _max_total_tokens(config, model, capacity)
+    total = _max_total_tokens(config, model, capacity - _kept_for_restarts(config, capacity))
     return EngineInfo(
         model_id=config.model_id,
         model_sha=config.model_sha,
@@ -99,6 +99,12 @@ def engine_info(
         default_sample=text.default_sample,
         default_parameters=usable_defaults(text.default_parameters, model.parameters),
     )
+
+
+def _kept_for_restarts(config: RouterConfig, capacity: int) -> int:
+    """New shards may find a little less memory, and must still fit the longest sequence."""
+    pinned = config.max_batch_total_tokens or config.max_total_tokens or config.max_input_tokens
+    return capacity // 20 if config.max_shard_restarts and not pinned else 0
 
 
 def _max_total_tokens(config: RouterConfig, model: InfoResponse, capacity: int | None) -> int:

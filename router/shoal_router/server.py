@@ -36,7 +36,7 @@ def serve(
     on_ready: Callable[[int, int], None],
     on_shard_failure: Callable[[int, str], None],
 ) -> None:
-    """Blocks until SIGTERM or SIGINT, then drains and returns. A second signal exits at once.
+    """Blocks until a signal to stop, then drains and returns. A second signal exits at once.
 
     Calls `on_ready(http port, gRPC port)` once both are open, and `on_shard_failure(rank, reason)`
     as soon as the shards fail. Raises RouterError if it cannot start, or they have failed for good.
@@ -44,7 +44,8 @@ def serve(
 
     async def main() -> None:
         stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in (signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])):
             asyncio.get_running_loop().add_signal_handler(number, _on_signal, number, stop)
         await run(config, ready, on_shard_failure, stop)
 

@@ -105,7 +105,7 @@ def test_every_wire_parameter_can_be_set():
         ("a", {"top_k": True}, "top_k is True"),
         ("a", {"temperature": float("nan")}, "temperature is nan"),
         ("a", {"regex": "a", "json_object": True}, "choose one"),
-        ("a", {"tools": [{"name": "f"}]}, "need a list of messages"),
+        ("a", {"tools": [{"name": "f"}]}, "tools needs a list of messages"),
         ("\ud800", {}, "not valid Unicode"),
         (["a", "b"], {}, "must be one string"),
         ([-1], {}, "token id is malformed"),
@@ -244,6 +244,19 @@ def test_an_async_source_may_wait_for_the_answers(stand_in):
 
     asyncio.run(asyncio.wait_for(converse(), 20))
     assert stand_in.prompts == ["a", "Aa", "AAa"]
+
+
+def test_closing_the_async_client_fails_its_calls_and_cancels_no_task(stand_in):
+    async def close_during_a_call():
+        async with shoal.AsyncClient(stand_in.address) as client:
+            call = asyncio.create_task(client.generate("a"))
+            while not stand_in.requests:
+                await asyncio.sleep(0.002)
+        with pytest.raises(shoal.UnavailableError):
+            await call
+
+    stand_in.before = lambda prompt, context: hold(context)
+    asyncio.run(asyncio.wait_for(close_during_a_call(), 20))
 
 
 def test_timeout(connect, stand_in):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Literal
 
 import grpc
@@ -47,12 +48,16 @@ def test_hub_text_generation(hub):
         token.id for token in whole.details.tokens
     ]
     events = list(hub.text_generation(FRANCE, stream=True, **options))
-    assert [event.token for event in events] == whole.details.tokens
+    assert [vars(event.token) for event in events] == list(map(vars, whole.details.tokens))
     assert events[-1].generated_text == whole.generated_text
     assert hub.text_generation(FRANCE, stop=["ar"]) == f"{FRANCE} Par"
     for stream in (False, True):
         with pytest.raises(huggingface_hub.errors.ValidationError, match="top_p"):
             hub.text_generation(FRANCE, top_p=2, stream=stream)
+
+
+def test_hub_health_and_info(server):
+    hub = huggingface_hub.InferenceClient(server.url, provider="hf-inference", token="none")
     assert hub.health_check() and hub.get_endpoint_info()["model_id"] == SMOLLM
 
 
@@ -61,7 +66,8 @@ def test_hub_chat(hub):
     text = hub.chat_completion(QUESTION, **options).choices[0].message.content
     chunks = hub.chat_completion(QUESTION, stream=True, **options)
     assert "Paris" in text and "".join(chunk.choices[0].delta.content for chunk in chunks) == text
-    shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    schema = CITY | {"additionalProperties": False}
+    shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
     answer = hub.chat_completion(QUESTION, response_format=shape, max_tokens=40, temperature=0)
     assert json.loads(answer.choices[0].message.content)["city"] == "Paris"
 
@@ -128,7 +134,7 @@ def test_openai_structured_output(api):
     assert answer.choices[0].message.parsed == Capital(city="Paris", continent="Europe")
 
 
-def test_openai_calls_a_tool_and_feeds_the_result_back(api):
+def test_openai_calls_a_tool_and_feeds_the_result_back(api, server):
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     options = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 40, **GREEDY}
     whole = api.chat.completions.create(messages=messages, **options).choices[0]
@@ -143,9 +149,12 @@ def test_openai_calls_a_tool_and_feeds_the_result_back(api):
         assert json.loads(call.function.arguments) == {"city": "Paris"}
 
     result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "Snowy"}
-    options["tool_choice"] = "auto"
-    answer = api.chat.completions.create(messages=[*messages, whole.message, result], **options)
-    assert "snow" in answer.choices[0].message.content.lower()
+    # A model this small makes no use of the result, so check what it is shown.
+    messages += [whole.message.to_dict(), result]
+    answer = api.chat.completions.create(messages=messages, **options)
+    shown = server.http.post("/chat_tokenize", json={"messages": messages, **options}).json()
+    assert re.search(r'"Paris"}}.*get_weather returned: Snowy', shown["templated_text"], re.DOTALL)
+    assert answer.usage.prompt_tokens == len(shown["tokenize_response"])
 
 
 def test_grpc_through_reflection_alone(server):

@@ -11,7 +11,7 @@ REQUESTS = [
     {"inputs": COPY, "top_n_tokens": 2, **LONG},
     {"inputs": COPY, "temperature": 0.7, "top_p": 0.9, "seed": 1, **LONG},
     {"inputs": COPY, "repetition_penalty": 1.05, "frequency_penalty": 0.1, **LONG},
-    {"inputs": COPY, "stop": ["direction in"], "max_new_tokens": 40},
+    {"inputs": COPY, "stop": ["social rea"], "max_new_tokens": 40},
     {"inputs": "Fish", "typical_p": 0.8, "watermark": True, "seed": 2, **LONG},
     {"inputs": PASSAGE, "decoder_input_details": True, "max_new_tokens": 2},
     {
@@ -76,7 +76,7 @@ def test_in_small_chunks_with_preemption_and_two_steps_in_flight(alone):
         [stopped] = one_by_one(server, [REQUESTS[3]])
         server.generate("Wait for that step.", max_new_tokens=1)
         decodes = server.metric("tgi_batch_inference_count", method="decode") - steps
-        assert stopped == alone[3] and decodes == len(stopped[1][1])
+        assert stopped == alone[3] and decodes == len(stopped[1][1]) < 40
 
 
 def test_with_speculation_on_one_thread_and_no_prefix_cache(alone):

@@ -103,6 +103,15 @@ def test_overload_is_refused_and_disconnects_make_room(tiny):
 
 
 def test_a_client_that_stops_reading_stalls_nobody(tiny):
-    with stream(tiny, "hi", CACHE - 2):
+    """Its list would fill the socket's buffers several times over."""
+    body = {"prompt": ["hi"] * 500, "max_tokens": 200, "logprobs": 5, "ignore_eos": True}
+    finished = counting(tiny, "tgi_request_success")
+
+    def stands_still():
+        return finished() and not any(tiny.metric("shoal_requests_open") for _ in range(20))
+
+    with tiny.http.stream("POST", "/v1/completions", json=body | {"stream": True}):
+        wait_until(stands_still, timeout=120)
+        assert finished() < len(body["prompt"])
         assert tiny.generate(**request("hello", 50))["details"]["generated_tokens"] == 50
     wait_idle(tiny)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -105,9 +106,12 @@ def test_a_private_server_that_cannot_start_raises_its_reason():
         local_server(["--model-id", "/absent"]).__enter__()
 
 
-def test_the_router_is_not_held_to_a_low_limit_of_open_files(tiny_llama):
+def test_tgis_command_serves_and_is_not_held_to_a_low_limit_of_open_files(tiny_llama):
+    program = [Path(sys.executable).with_name("text-generation-launcher")]
     limited = ["sh", "-c", 'ulimit -Sn 100 && exec "$@"', "sh"]
-    with start("serve", *FREE_LOOPBACK_PORTS, "--model-id", tiny_llama, under=limited) as server:
+    with start(
+        *FREE_LOOPBACK_PORTS, "--model-id", tiny_llama, under=limited, program=program
+    ) as server:
         address = "127.0.0.1", server.wait_ready().http_port
         with contextlib.ExitStack() as idle:
             for _ in range(200):

@@ -302,7 +302,7 @@ async def test_admission_is_all_or_nothing():
         with pytest.raises(InvalidRequest, match=r"4 sequences.* is 3"):
             engine.admit(*[prepared] * 4)
         generations = engine.admit(prepared, prepared)
-        with pytest.raises(Overloaded, match="2 of 3"):
+        with pytest.raises(Overloaded, match="takes 3 requests at once"):
             engine.admit(prepared, prepared)
         for generation in generations + engine.admit(prepared):
             assert len(await generation.collect()) == 8
@@ -387,3 +387,18 @@ async def test_metrics_have_tgis_names():
         assert metric(engine, "tgi_request_generated_tokens_sum") == 8
         assert metric(engine, "shoal_time_to_first_token_seconds_count") == 1
         assert metric(engine, 'shoal_shard_up{rank="0"}') == 1
+
+
+@on_loop
+async def test_a_special_token_may_be_a_stop_string():
+    shard = PretendShard()
+    async with pretend_engine(shard) as engine:
+        shard.choose = reciting(await engine.tokenizer.encode("é<|im_start|>user"))
+        events = await generate(engine, stop=["<|im_start|>", "éa"])
+        assert (text_of(events), events[-1].finish.reason) == ("é", FinishReason.STOP_SEQUENCE)
+
+
+@on_loop
+async def test_the_longest_sequence_leaves_room_for_a_restart_with_less_memory():
+    async with pretend_engine(PretendShard(cache_tokens=400), max_shard_restarts=1) as engine:
+        assert (engine.info.max_batch_total_tokens, engine.info.max_total_tokens) == (400, 380)

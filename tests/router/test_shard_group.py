@@ -63,6 +63,17 @@ async def test_shards_that_disagree_are_refused(info, message):
 
 
 @on_loop
+async def test_a_router_with_another_model_is_refused_or_warned(caplog):
+    await assert_refused(
+        "serve org/other, but the router reads", PretendShard(model_id="org/other")
+    )
+    async with pretend_engine(PretendShard(model_id="org/alias", revision="abc"), model_sha="abc"):
+        assert "one model" not in caplog.text
+    async with pretend_engine(PretendShard(model_id="/models/copy")):
+        assert "one model" in caplog.text
+
+
+@on_loop
 async def test_a_rank_that_never_appears_is_named():
     shards = ranks(2)
     async with pretend_config(*shards, startup_timeout=1) as config:

@@ -195,6 +195,15 @@ def test_spans_are_in_bytes(kinds):
     assert all(text.encode()[span.start : span.stop].decode() == span.text for span in spans)
 
 
+def test_a_chats_own_ids_are_listed_in_place_of_its_texts(load, tmp_path):
+    save_byte_tokenizer(tmp_path)
+    tokenizer, text = load(tmp_path).tokenizer, "é<|im_end|>"
+    ids = [each for character in text for each in tokenizer.backend.encode(character).ids]
+    spans = asyncio.run(tokenizer.chat_spans(text, ids))
+    assert [span.id for span in spans] == ids
+    assert "".join(text.encode()[span.start : span.stop].decode() for span in spans) == text
+
+
 def test_long_text_is_tokenised_off_the_loop(kinds, monkeypatch):
     tokenizer = kinds["byte_level"]
     monkeypatch.setattr(tokenizer, "_encode", lambda *_: threading.current_thread())
@@ -232,6 +241,9 @@ def test_templates_take_precedence_in_order(load, tmp_path):
     assert template(tokenizer_config_path=other) == "other"
     flag.write_text("flag")
     assert template(tokenizer_config_path=other, chat_template=flag) == "flag"
+    flag.write_text("\n")
+    with pytest.raises(RouterError, match="is empty"):
+        template(chat_template=flag)
 
 
 @pytest.mark.parametrize(

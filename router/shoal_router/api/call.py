@@ -32,7 +32,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Running already, or to be admitted in the background when its turn comes.
-Job = Generation | Prepared
+Work = Generation | Prepared
 
 
 class Call:
@@ -55,9 +55,11 @@ class Call:
         self._prompt_tokens = self._generated_tokens = 0
         self._open: set[Generation] = set()
 
-    async def prepare(self, request: Request, copies: int = 1) -> list[Prepared]:
+    async def prepare(
+        self, request: Request, copies: int = 1, *, background: bool = False
+    ) -> list[Prepared]:
         """Copy i of a seeded request takes seed + i, so that copies differ and each replays."""
-        prepared = [await self.engine.prepare(request)]
+        prepared = [await self.engine.prepare(request, needs_room=not background)]
         for copy in range(1, copies):
             await asyncio.sleep(0)
             seed = None if request.seed is None else (request.seed + copy) % SEED_RANGE
@@ -70,7 +72,8 @@ class Call:
     async def start(
         self, request: Request, copies: int = 1, *, background: bool = False
     ) -> list[Generation]:
-        return await self.admit(await self.prepare(request, copies), background=background)
+        prepared = await self.prepare(request, copies, background=background)
+        return await self.admit(prepared, background=background)
 
     async def admit(
         self, prepared: Sequence[Prepared], *, background: bool = False
@@ -82,8 +85,8 @@ class Call:
         self._open.update(generations)
         return generations
 
-    async def collect(self, jobs: Sequence[Job]) -> list[Answer]:
-        async def collect_one(_: int, job: Job) -> Answer:
+    async def collect(self, jobs: Sequence[Work]) -> list[Answer]:
+        async def collect_one(_: int, job: Work) -> Answer:
             generation = await self._running(job)
             answer = Answer.join(await generation.collect())
             self._finished(generation, answer.finish)
@@ -92,11 +95,11 @@ class Call:
         return await self._each(jobs, collect_one)
 
     async def stream(
-        self, jobs: Sequence[Job], on_event: Callable[[int, Event], Awaitable[None]]
+        self, jobs: Sequence[Work], on_event: Callable[[int, Event], Awaitable[None]]
     ) -> None:
         """Hands over each event with the index of its job. Those of different jobs interleave."""
 
-        async def stream_one(index: int, job: Job) -> None:
+        async def stream_one(index: int, job: Work) -> None:
             with await self._running(job) as generation:
                 async for event in generation:
                     if event.finish:
@@ -174,7 +177,7 @@ class Call:
             raise errors.exceptions[0] from None
         return [results[index] for index in range(len(items))]
 
-    async def _running(self, job: Job) -> Generation:
+    async def _running(self, job: Work) -> Generation:
         if isinstance(job, Prepared):
             [job] = await self.admit([job], background=True)
         return job

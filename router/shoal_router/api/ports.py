@@ -5,6 +5,8 @@ import socket
 
 from shoal_router.errors import RouterError
 
+_IDLE_SECONDS = 60
+
 
 class Port:
     """Bound but not listening: taken, though connections to it are refused."""
@@ -34,6 +36,7 @@ class Port:
     def listen(self) -> socket.socket:
         try:
             self._allow_reuse()
+            self._probe_idle_peers()
             self._socket.listen()
         except OSError as error:
             raise self.error(error) from None
@@ -62,3 +65,9 @@ class Port:
 
     def _allow_reuse(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+    def _probe_idle_peers(self) -> None:
+        """Accepted sockets inherit this, so a client that vanished does not hold one for ever."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)

@@ -11,7 +11,7 @@ from shoal_proto import shard_pb2, shard_pb2_grpc
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
 
-Call = grpc.aio.UnaryUnaryCall[Any, Any]
+Rpc = grpc.aio.UnaryUnaryCall[Any, Any]
 
 _POLL_SECONDS = 0.05
 _PING_SECONDS = 0.5
@@ -32,9 +32,9 @@ class Shard:
             grpc.aio.Metadata(("authorization", f"Bearer {secret}")) if secret else None
         )
 
-    def call(self, method: str, request: Message, timeout: float | None = None) -> Call:
+    def call(self, method: str, request: Message, timeout: float | None = None) -> Rpc:
         """Starts a call, which is sent on the event loop's next turn."""
-        call: Call = getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout)
+        call: Rpc = getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout)
         return call
 
     async def meet(self, stale_instances: Collection[str]) -> None:

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 
 from shoal_proto import shard_pb2
 from shoal_router.errors import RouterError
-from shoal_router.shards.connection import Call, Shard
+from shoal_router.shards.connection import Rpc, Shard
 from shoal_router.shards.deadline import Deadline
 
 T = TypeVar("T")
@@ -92,12 +92,12 @@ class ShardGroup:
         self,
         method: str,
         request: shard_pb2.PrefillRequest | shard_pb2.DecodeRequest | shard_pb2.FilterBatchRequest,
-    ) -> list[Call]:
+    ) -> list[Rpc]:
         request.order.epoch = self._epoch
         request.order.step = next(self._steps)
         return self._send(method, request)
 
-    async def answer(self, calls: list[Call], seconds: float) -> Any:
+    async def answer(self, calls: list[Rpc], seconds: float) -> Any:
         """Rank 0's, once every rank has answered."""
         self._deadline.set(seconds, "a step did not end within {:.1f} s (--step-timeout)")
         answers = await self._answers(calls)
@@ -110,10 +110,10 @@ class ShardGroup:
         for shard in self._shards:
             await shard.close()
 
-    def _send(self, method: str, request: Message) -> list[Call]:
+    def _send(self, method: str, request: Message) -> list[Rpc]:
         return [shard.call(method, request) for shard in self._shards]
 
-    async def _answers(self, calls: list[Call]) -> list[Any]:
+    async def _answers(self, calls: list[Rpc]) -> list[Any]:
         if len(calls) == 1:  # spares a task and two turns of the event loop
             return [await _answer_of(0, calls[0])]
         return await asyncio.gather(*(_answer_of(rank, call) for rank, call in enumerate(calls)))
@@ -164,7 +164,7 @@ class ShardGroup:
             return rank, watch.result() if watch.done() else error
 
 
-async def _answer_of(rank: int, call: Call) -> Any:
+async def _answer_of(rank: int, call: Rpc) -> Any:
     try:
         return await call
     except grpc.aio.AioRpcError as error:

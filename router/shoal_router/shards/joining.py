@@ -29,6 +29,7 @@ async def join(config: RouterConfig, previous: Collection[InfoResponse] = ()) ->
         model = next(iter(previous), shards[0].info)
         for shard in shards:
             _check_agreement(shard, model, "the failed shards had" if previous else "rank 0 has")
+        _check_own_model(config, model)
     except BaseException:
         for shard in shards:
             await shard.close()
@@ -97,3 +98,14 @@ def _check_agreement(shard: Shard, model: InfoResponse, whose: str) -> None:
                     f"{field} {found!r}, but {whose} {expected!r}".split()
                 )
             )
+
+
+def _check_own_model(config: RouterConfig, model: InfoResponse) -> None:
+    """Another model's tokenizer would give nonsense, and no error."""
+    same_commit = config.model_sha and model.revision.startswith(config.model_sha)
+    if same_commit or config.model_id == model.model_id:
+        return
+    difference = f"the shards serve {model.model_id}, but the router reads {config.model_id}"
+    if not any(each.startswith(("/", ".", "~")) for each in (config.model_id, model.model_id)):
+        raise RouterError(f"{difference}: give it the same --model-id")
+    logger.warning("Check that these are one model: %s", difference)  # a folder may be a copy

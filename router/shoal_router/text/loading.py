@@ -109,7 +109,9 @@ def _tokenizer_overrides(config: RouterConfig) -> dict[str, Any]:
 def _chat_template(config: RouterConfig) -> Any:
     """The template that takes the place of the one that transformers finds, if any."""
     if config.chat_template is not None:
-        return _read_text(config.chat_template)
+        if not (text := _read_text(config.chat_template)).strip():
+            raise RouterError(f"--chat-template {config.chat_template} is empty")
+        return text
     path = config.tokenizer_config_path
     if path is None and not (config.model_path / "chat_template.jinja").exists():
         path = config.model_path / "chat_template.json"

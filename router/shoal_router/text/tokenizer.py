@@ -6,6 +6,8 @@ from concurrent.futures import Executor
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from tokenizers.decoders import DecodeStream
+
 from shoal_router.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -60,6 +62,12 @@ class Tokenizer:
         """As `encode`, with the place of each token in the text."""
         return await self._run(self._spans, text, add_special_tokens)
 
+    async def chat_spans(self, text: str, ids: list[int] | None) -> list[TokenSpan]:
+        """For a templated chat, with its ids if the text does not decide them."""
+        if ids is None:
+            return await self.spans(text, add_special_tokens=False)
+        return await asyncio.get_running_loop().run_in_executor(self._workers, self._place, ids)
+
     def truncate(self, ids: list[int], length: int) -> list[int]:
         """Keeps the end, and the BOS of a model that expects one."""
         if len(ids) <= length:
@@ -93,6 +101,12 @@ class Tokenizer:
             for token_id, (start, stop) in zip(ids, encoding.offsets, strict=True)
         ]
         return spans[1:] if add_special_tokens and self._doubles_bos(ids) else spans
+
+    def _place(self, ids: list[int]) -> list[TokenSpan]:
+        stream = DecodeStream(skip_special_tokens=False)
+        pieces = [stream.step(self.backend, token_id) or "" for token_id in ids]
+        offset = [0, *accumulate(len(piece.encode()) for piece in pieces)]
+        return list(map(TokenSpan, ids, pieces, offset, offset[1:]))
 
     def _doubles_bos(self, ids: list[int]) -> bool:
         return bool(self._added_bos) and ids[:2] == self._added_bos * 2

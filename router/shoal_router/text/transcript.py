@@ -59,6 +59,7 @@ class Transcript:
     ) -> None:
         request = prepared.request
         self._reader = TokenReader(tokenizer, prepared.token_ids)
+        self._stop_strings = request.stop
         self._stops = StopMatcher(request.stop, request.keep_stop) if request.stop else None
         self._eos_token_ids = () if request.ignore_eos else eos_token_ids
         self._special_texts = tokenizer.special_texts
@@ -74,6 +75,8 @@ class Transcript:
             self.finish_reason = FinishReason.EOS_TOKEN
         else:
             token = self._reader.read(token_id, logprob, top)
+            if token.special and token.text in self._stop_strings:  # it never reaches the text
+                self.finish_reason = FinishReason.STOP_SEQUENCE
         # As in TGI, the length takes precedence over any other reason.
         if self.generated_tokens == self._max_new_tokens:
             self.finish_reason = FinishReason.LENGTH

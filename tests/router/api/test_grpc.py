@@ -6,6 +6,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from shoal._requests import to_wire
 from shoal_proto import generation_pb2 as pb
 from shoal_proto.generation_pb2_grpc import GenerationStub
 from tests.router.api.support import HELLO, router, token_ids
@@ -93,11 +94,11 @@ async def test_a_chat_with_tools_matches_http():
 @on_loop
 async def test_a_list_keeps_its_order_and_bad_items_fail_alone():
     good = [request("x" * n, max_new_tokens=n) for n in range(20, 0, -1)]
-    bad = [pb.GenerateRequest(), request(top_p=2), request("x" * 5_000_000)]
+    bad = [pb.GenerateRequest(), request(top_p=2), request("x" * 3_000_000)]
     async with router(max_concurrent_requests=4) as served:
         alone = [(await served.stub.Generate(each)).text for each in good]
         batch = await served.stub.GenerateBatch(pb.GenerateBatchRequest(requests=bad + good))
-    assert [result.error.type for result in batch.results[:3]] == ["validation"] * 3
+    assert [result.error.error_type for result in batch.results[:3]] == ["validation"] * 3
     assert "--payload-limit" in batch.results[2].error.message
     assert [result.response.text for result in batch.results[3:]] == alone
 
@@ -157,3 +158,38 @@ async def test_a_client_may_ping_during_a_long_call():
         await asyncio.sleep(1)
         served.shard.gate.set()
         assert (await call).generated_tokens == 8
+
+
+@on_loop
+async def test_the_client_sends_every_chat_option_as_http_does(tmp_path):
+    (template := tmp_path / "template").write_text(
+        "{{ mood }}{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    )
+    messages = [{"role": "assistant", "content": "a", "reasoning_content": "thought"}, *HELLO]
+    options = {
+        "tools": [{"function": {"name": "f", "strict": True}}],
+        "parallel_tool_calls": True,
+        "chat_template_kwargs": {"mood": "calm"},
+    }
+    async with router(chat_template=template) as served:
+        for more, words in [({}, "one line for each"), ({"tool_prompt": "Use f."}, "Use f.")]:
+            chat = to_wire(messages, options | more).chat
+            text = (await served.stub.Tokenize(pb.TokenizeRequest(chat=chat))).text
+            over_http = await served.answer("/chat_tokenize", messages=messages, **options | more)
+            assert text == over_http["templated_text"]
+            assert text.startswith("calmthought") and words in text
+        chat.chat_template_kwargs = "[]"
+        with pytest.raises(grpc.RpcError, match="must be a JSON object"):
+            await served.stub.Tokenize(pb.TokenizeRequest(chat=chat))
+
+
+@on_loop
+async def test_a_burst_of_calls_is_answered_or_refused_and_never_cancelled():
+    async with router(max_concurrent_requests=4) as served:
+        with grpc.insecure_channel(served.grpc_address) as channel:
+            stub = GenerationStub(channel)
+            await asyncio.to_thread(stub.Info, pb.InfoRequest())
+            # The router shares this thread, so it takes none of these until all are sent.
+            calls = [stub.Generate.future(request(max_new_tokens=1)) for _ in range(3200)]
+            codes = await asyncio.to_thread(lambda: {call.code().name for call in calls})
+    assert codes == {"OK", "RESOURCE_EXHAUSTED"}

@@ -199,3 +199,33 @@ async def test_a_grpc_list_may_be_twice_the_payload_limit():
         assert [result.response.generated_tokens for result in answer.results] == [1, 1]
         with pytest.raises(grpc.RpcError, match="larger than max"):
             await served.stub.GenerateBatch(pb.GenerateBatchRequest(requests=[item] * 3))
+
+
+@on_loop
+async def test_a_body_that_stops_coming_is_given_up(monkeypatch):
+    monkeypatch.setattr("shoal_router.api.http.gate.BODY_PAUSE_SECONDS", 0.05)
+    async with router() as served:
+        reader, writer = await asyncio.open_connection(*served.http_address.split(":"))
+        writer.write(b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
+        assert (await reader.readline()).startswith(b"HTTP/1.1 408")
+        writer.close()
+
+
+@on_loop
+async def test_a_full_server_refuses_before_it_compiles_a_grammar():
+    broken = {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "("}}}
+    async with router(max_concurrent_requests=1) as served:
+        served.shard.gate.clear()
+        running = asyncio.create_task(served.post("/generate", **SHORT))
+        await served.until_metric("shoal_requests_open", 1)
+        assert (await served.post("/generate", **broken)).status_code == 429
+        served.shard.gate.set()
+        await running
+        assert (await served.post("/generate", **broken)).status_code == 422
+
+
+@on_loop
+async def test_a_long_text_is_listed_whole():
+    async with router() as served:
+        spans = await served.answer("/tokenize", inputs="a" * 4001)
+    assert [span["start"] for span in spans] == list(range(4001))

@@ -98,3 +98,8 @@ def test_refusals(render):
         render(STRICT, [QUESTION, QUESTION])
     with pytest.raises(Refused, match="cannot set `chat_template`"):
         render(STRICT, [QUESTION], template_variables={"chat_template": "x"})
+
+
+def test_a_template_that_cannot_work_is_reported_at_start(tmp_path, caplog):
+    ChatTemplate(byte_tokenizer(tmp_path, "{% for %}"))
+    assert "A chat of one user message fails" in caplog.text

@@ -5,6 +5,7 @@ What a template cannot show (tools, calls, their results) is first put into the 
 
 import inspect
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -18,6 +19,10 @@ from shoal_router.api.errors import Refused, TemplateError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+logger = logging.getLogger(__name__)
+
+_QUESTION = Message(role="user", content="Hello")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,11 @@ class ChatTemplate:
         # A model may have one template for chats with tools and another for those without.
         self._shows = {with_tools: self._probe(with_tools) for with_tools in (False, True)}
         self.tags = self._find_tags() if self._shows[True].tools else None
+        if tokenizer.chat_template:
+            try:
+                self._apply([_QUESTION], (), tokenize=False)
+            except TemplateError as error:
+                logger.warning("A chat of one user message fails: %s", error)
 
     def render(self, chat: Chat, use: ToolUse | None) -> tuple[str, list[int] | None]:
         """Blocks, for long if the chat is long. Raises TemplateError.
@@ -87,15 +97,14 @@ class ChatTemplate:
                 return False
             return all(mark in text for mark in marks)
 
-        question = Message(role="user", content="Hello")
         call = ToolCall("123456789", "lookup", '{"key": "CALL?"}')
         exchange = [
-            question,
+            _QUESTION,
             Message(role="assistant", content=None, tool_calls=[call]),
             Message(role="tool", content="RESULT?", name=call.name, tool_call_id=call.id),
         ]
         return _Shows(
-            tools=shows([question], "TOOL?"),
+            tools=shows([_QUESTION], "TOOL?"),
             calls_and_results=shows(exchange, "CALL?", "RESULT?"),
             developer_role="developer" in str(self._tokenizer.chat_template),
         )

@@ -1,5 +1,6 @@
 """From gRPC messages to the engine's request."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from pydantic_core import from_json
@@ -65,12 +66,23 @@ def _grammar(given: pb.Parameters) -> Grammar | None:
 
 def chat_of(chat: pb.Chat, truncate: int | None = None) -> Chat:
     check_chat_size(len(chat.messages), len(chat.tools))
+    given = {field.name: value for field, value in chat.ListFields()}
     return Chat(
         messages=[_message(message) for message in chat.messages],
         tools=[_tool(tool) for tool in chat.tools],
         tool_choice=chat.tool_choice or "auto",
+        parallel_tool_calls=given.get("parallel_tool_calls"),
+        tool_prompt=given.get("tool_prompt"),
         truncate=truncate,
+        template_variables=_template_variables(chat.chat_template_kwargs or "{}"),
     )
+
+
+def _template_variables(text: str) -> dict[str, object]:
+    with suppress(ValueError):
+        if isinstance(variables := from_json(text), dict):
+            return variables
+    raise Refused(f"`chat_template_kwargs` must be a JSON object, but is {shown(text)}")
 
 
 def _message(message: pb.Message) -> Message:
@@ -80,6 +92,7 @@ def _message(message: pb.Message) -> Message:
         name=message.name or None,
         tool_calls=[ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls],
         tool_call_id=message.tool_call_id or None,
+        reasoning_content=message.reasoning_content or None,
     )
 
 
@@ -94,4 +107,6 @@ def _tool(tool: pb.Tool) -> Tool:
             raise ToolError(
                 f"the `parameters` of {shown(tool.name)} are not JSON: {error}"
             ) from None
+    if tool.strict:
+        function["strict"] = True
     return Tool(function)

@@ -18,6 +18,7 @@ _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 # A message is parsed before it can be checked, and may take 50 times its size in memory.
 _PAYLOADS_IN_A_MESSAGE = 2
+_MOST_PENDING_CALLS = 50_000
 _WATCH_SECONDS = 0.1
 
 _Status = health_pb2.HealthCheckResponse
@@ -59,6 +60,9 @@ async def serving_grpc(service: Service, port: Port, flush_seconds: int) -> Asyn
             ("grpc.so_reuseport", 0),  # or two servers share a port without a word
             ("grpc.max_receive_message_length", largest_message),
             ("grpc.max_send_message_length", -1),
+            # Past these, gRPC cancels the calls of a burst before they can be given a reason.
+            ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
             # A client may ping as often as it likes, with or without a call open.
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.max_ping_strikes", 0),

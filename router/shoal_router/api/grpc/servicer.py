@@ -56,11 +56,12 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with self._call("Tokenize", context) as call:
             _check_size(call, request)
-            is_chat = request.HasField("chat")
-            text = request.prompt
-            if is_chat:
-                text = (await chat_prompt(call, chat_of(request.chat))).text
-            spans = await call.engine.tokenizer.spans(text, add_special_tokens=not is_chat)
+            tokenizer = call.engine.tokenizer
+            if request.HasField("chat"):
+                prompt = await chat_prompt(call, chat_of(request.chat))
+                text, spans = prompt.text, await tokenizer.chat_spans(prompt.text, prompt.token_ids)
+            else:
+                text, spans = request.prompt, await tokenizer.spans(request.prompt)
             tokens = (pb.TokenSpan(id=s.id, text=s.text, start=s.start, stop=s.stop) for s in spans)
             return await asyncio.to_thread(pb.TokenizeResponse, tokens=tokens, text=text)
 
@@ -118,7 +119,8 @@ async def _generate(
 
 def _batch_result(result: pb.GenerateResponse | RequestError) -> pb.BatchResult:
     if isinstance(result, RequestError):
-        return pb.BatchResult(error=pb.Error(message=message_of(result), type=result.error_type))
+        error = pb.Error(message=message_of(result), error_type=result.error_type)
+        return pb.BatchResult(error=error)
     return pb.BatchResult(response=result)
 
 

@@ -11,6 +11,7 @@ from shoal_router.api.service import Service
 from shoal_router.errors import RequestError
 
 _MAX_PATH_CHARACTERS = 64  # in logs and traces
+BODY_PAUSE_SECONDS = 60.0
 
 
 class Gate:
@@ -59,9 +60,13 @@ async def _read_body(request: Request, limit: int) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            _check_size(len(body), limit)
+        async with asyncio.timeout(BODY_PAUSE_SECONDS) as pause:
+            async for chunk in request.stream():
+                body += chunk
+                _check_size(len(body), limit)
+                pause.reschedule(asyncio.get_running_loop().time() + BODY_PAUSE_SECONDS)
+    except TimeoutError:
+        raise BadBody(408, f"no more of the body came for {BODY_PAUSE_SECONDS:g} s") from None
     except ClientDisconnect:
         raise BadBody(400, "the connection closed before the body ended") from None
     return bytes(body)

@@ -56,6 +56,7 @@ async def serving_http(service: Service, port: Port, flush_seconds: int) -> Asyn
         timeout_graceful_shutdown=flush_seconds,
         ssl_certfile=service.config.tls_cert,
         ssl_keyfile=service.config.tls_key,
+        ssl_ciphers="ECDHE+AESGCM:ECDHE+CHACHA20",  # older uvicorns leave TLS 1.2 neither
     )
     config.load()
     logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)

@@ -8,7 +8,7 @@ from fastapi import Response
 from typing_extensions import TypedDict
 
 from shoal_router.api.answer import Answer, best_first
-from shoal_router.api.call import Call, Job
+from shoal_router.api.call import Call, Work
 from shoal_router.api.errors import ListTooLong, Refused
 from shoal_router.api.http.errors import OpenAIErrorBody
 from shoal_router.api.http.headers import compute_headers, timing_headers
@@ -58,7 +58,7 @@ async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
     prepared = await _prepare(call, body, prompts, candidates)
     echoes = [await _echo(call, each) if body.echo else "" for each in prepared[::candidates]]
     writers = [_Writer(body, i, echoes[i // n]) for i in range(len(prompts) * n)]
-    jobs: Sequence[Job] = prepared if len(prompts) > 1 else await call.admit(prepared)
+    jobs: Sequence[Work] = prepared if len(prompts) > 1 else await call.admit(prepared)
 
     model = body.adapter(call) or call.engine.info.model_id
     response = envelope(f"cmpl-{call.id}", "text_completion", model, list[CompletionChoice]())
@@ -121,7 +121,7 @@ async def _prepare(
     for index, prompt in enumerate(prompts):
         item = replace(request, id=f"{call.id}-{index}", prompt=prompt)
         try:
-            prepared += await call.prepare(item, copies)
+            prepared += await call.prepare(item, copies, background=True)
         except InvalidRequest as error:
             raise InvalidRequest(f"prompt {index}: {error}") from None
         await asyncio.sleep(0)

@@ -6,7 +6,7 @@ from typing import Generic, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
-from shoal_router.api.call import Call, Job
+from shoal_router.api.call import Call, Work
 from shoal_router.api.http.errors import openai_error
 from shoal_router.api.http.responses import Emit, EventStream
 from shoal_router.api.openai.requests import OpenAIRequest
@@ -71,7 +71,7 @@ def usage_of(finishes: Sequence[Finish], per_prompt: int) -> Usage:
 def stream_choices(
     call: Call,
     body: OpenAIRequest,
-    jobs: Sequence[Job],
+    jobs: Sequence[Work],
     blank: Envelope[Choice],
     to_choices: Callable[[int, Event], Iterable[Choice]],
     headers: dict[str, str],

@@ -1,17 +1,21 @@
 """The native routes that only tokenise."""
 
 import asyncio
+from collections.abc import Sequence
 
 from fastapi import Response
+from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from shoal_router.api.call import Call
 from shoal_router.api.chat.prompt import chat_prompt
 from shoal_router.api.http.errors import ErrorBody
 from shoal_router.api.http.responses import JsonResponse
 from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.tgi.schemas import GenerateRequest
+from shoal_router.text import tokenizer
+
+_SLICE = 2000
 
 router = work_router("TGI", ErrorBody)
 
@@ -33,19 +37,23 @@ class ChatTokenizeResponse(TypedDict):
 @router.post("/tokenize", response_model=list[TokenSpan])
 async def tokenize(body: GenerateRequest, call: CurrentCall) -> Response:
     """The tokens of `inputs`, special ones included."""
-    return JsonResponse(await _spans(call, body.inputs, add_special_tokens=True))
+    listed = await _as_json(await call.engine.tokenizer.spans(body.inputs))
+    return Response(listed, media_type=JsonResponse.media_type)
 
 
 @router.post("/chat_tokenize", response_model=ChatTokenizeResponse)
 async def chat_tokenize(body: ChatRequest, call: CurrentCall) -> Response:
     """The prompt that `/v1/chat/completions` would make of this body, and its tokens."""
     prompt = await chat_prompt(call, body.chat())
-    spans = await _spans(call, prompt.text, add_special_tokens=False)
-    return JsonResponse(ChatTokenizeResponse(tokenize_response=spans, templated_text=prompt.text))
+    listed = await _as_json(await call.engine.tokenizer.chat_spans(prompt.text, prompt.token_ids))
+    content = b'{"tokenize_response":%b,"templated_text":%b}' % (listed, to_json(prompt.text))
+    return Response(content, media_type=JsonResponse.media_type)
 
 
-async def _spans(call: Call, text: str, *, add_special_tokens: bool) -> list[TokenSpan]:
-    spans = await call.engine.tokenizer.spans(text, add_special_tokens=add_special_tokens)
-    return await asyncio.to_thread(
-        lambda: [TokenSpan(id=s.id, text=s.text, start=s.start, stop=s.stop) for s in spans]
-    )
+async def _as_json(spans: Sequence[tokenizer.TokenSpan]) -> bytes:
+    """A slice at a time: a million tokens at once would hold up every stream."""
+    pieces = []
+    for first in range(0, len(spans), _SLICE):
+        pieces.append(to_json([span._asdict() for span in spans[first : first + _SLICE]])[1:-1])
+        await asyncio.sleep(0)
+    return b"[%b]" % b",".join(pieces)
