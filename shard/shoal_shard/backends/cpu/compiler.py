@@ -18,6 +18,7 @@ _FEATURES = (numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split
 IS_X86 = "+sse2" in _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+HAS_AVX2 = "+avx2" in _FEATURES
 HAS_BYTE_DOT = "+avx512vnni" in _FEATURES or (LANES == 8 and "+avxvnni" in _FEATURES)
 
 # Kernels work on raw pointers, so they need neither reference counts nor exceptions.

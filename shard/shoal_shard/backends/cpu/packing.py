@@ -1,7 +1,7 @@
 """Rearranges a weight matrix into the panels that tiles.py describes.
 
-A core reads memory a third faster from eight places at once than from one. So a panel's cache lines
-are dealt in turn to eight streams, each of which runs on through every panel of the matrix.
+A core reads memory a third faster from several places at once than from one. So a panel's cache
+lines are dealt in turn to several streams, each of which runs on through every panel of the matrix.
 """
 
 from functools import cache
@@ -15,7 +15,15 @@ from shoal_shard.backends.base import Matrix
 from shoal_shard.backends.cpu import tiles
 from shoal_shard.backends.cpu.compiler import LANES
 from shoal_shard.backends.cpu.memory import WeightArena, round_up
-from shoal_shard.backends.cpu.tiles import GROUP, PANEL, STEP_UNITS, UNIT_BYTES
+from shoal_shard.backends.cpu.tiles import (
+    DOT,
+    GROUP,
+    OFFSET,
+    PANEL,
+    STEP_UNITS,
+    STREAMS,
+    UNIT_BYTES,
+)
 
 FORMATS = {
     torch.float32: tiles.FLOAT32,
@@ -23,8 +31,8 @@ FORMATS = {
     torch.bfloat16: tiles.BFLOAT16,
     torch.uint8: tiles.INT8,
 }
-_STREAMS = 8
 _LINE = 64
+_WAY = 4096  # addresses this far apart share a cache set
 # Packing goes a band of rows at a time, so that it needs little memory beside the result.
 _BAND = 32 * PANEL
 
@@ -44,12 +52,18 @@ def layout(outputs: int, inputs: int, dtype: torch.dtype) -> Layout:
     format, panels = FORMATS[dtype], -(-outputs // PANEL)
     steps = -(-inputs // GROUP) if format == tiles.INT8 else inputs
     size = steps * STEP_UNITS[format] * UNIT_BYTES
-    panel_stride = round_up(size, _STREAMS * _LINE) // _STREAMS
-    stream_stride = panels * panel_stride | _LINE  # an odd number of lines: no shared cache sets
+    panel_stride = round_up(size, STREAMS * _LINE) // STREAMS
+    stream_stride = _stream_stride(panels, panel_stride)
     byte = torch.arange(0, size, UNIT_BYTES)
     line = byte // _LINE
-    offsets = line % _STREAMS * stream_stride + line // _STREAMS * _LINE + byte % _LINE
+    offsets = line % STREAMS * stream_stride + line // STREAMS * _LINE + byte % _LINE
     return Layout(format, panels, steps, panel_stride, offsets)
+
+
+def _stream_stride(panels: int, panel_stride: int) -> int:
+    """Padded so that a panel's streams fall in different sets of the first-level cache."""
+    size = panels * panel_stride
+    return size + ((panel_stride | _LINE) - size) % _WAY
 
 
 def pack_matrix(
@@ -58,14 +72,14 @@ def pack_matrix(
     """`weight` is [outputs, inputs]; a `dtype` of uint8 quantises it."""
     outputs, inputs = weight.shape
     _, panels, _, stride, _ = layout(outputs, inputs, dtype)
-    data = arena.take(_STREAMS * (panels * stride | _LINE)).view(_STREAMS, -1)
+    data = arena.take(STREAMS * _stream_stride(panels, stride)).view(STREAMS, -1)
     lines = data[:, : panels * stride].unflatten(1, (panels, -1, _LINE)).permute(1, 2, 0, 3)
     for first in range(0, outputs, _BAND):
         band = weight[first : first + _BAND]
         band = pad(band, (0, 0, 0, -len(band) % PANEL)).reshape(-1, PANEL, inputs)
         packed = _pack_panels(band, dtype)
-        packed = pad(packed, (0, _STREAMS * stride - packed.shape[1]))
-        lines[first // PANEL :][: len(band)] = packed.view(len(band), -1, _STREAMS, _LINE)
+        packed = pad(packed, (0, STREAMS * stride - packed.shape[1]))
+        lines[first // PANEL :][: len(band)] = packed.view(len(band), -1, STREAMS, _LINE)
     if bias is not None:
         bias = pad(bias.float(), (0, -outputs % PANEL))
     return Matrix(outputs, inputs, data.view(dtype), bias)
@@ -76,8 +90,8 @@ def _pack_panels(band: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.uint8:
         groups = pad(band.float(), (0, -band.shape[2] % GROUP)).unflatten(2, (-1, GROUP))
         scales = (groups.abs().amax(-1, keepdim=True) / 127).half().clamp(min=2**-24)
-        values = ((groups / scales).round().clamp(-127, 127) + 128).to(torch.uint8)
-        words = values.unflatten(3, (-1, 4)).permute(0, 2, 3, 1, 4)
+        values = ((groups / scales).round().clamp(-127, 127).int() + OFFSET).to(torch.uint8)
+        words = values.unflatten(3, (-1, DOT)).permute(0, 2, 3, 1, 4)
         return torch.cat([_bytes(words, 2), _bytes(scales[..., 0].mT, 2)], 2).flatten(1)
     if dtype == torch.bfloat16:
         band = band.unflatten(1, (2, LANES)).transpose(1, 2).flatten(1, 2)

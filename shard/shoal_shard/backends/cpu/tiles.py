@@ -12,9 +12,10 @@ same loop serves packed weights and pages of the KV cache.
 | FLOAT32  | 2     | PANEL floats                                                           |
 | FLOAT16  | 1     | PANEL halves                                                           |
 | BFLOAT16 | 1     | LANES words, each with columns j (low half) and j + LANES (high half)  |
-| INT8     | 17    | GROUP depths: [GROUP / 4, PANEL, 4] bytes offset by 128, PANEL scales  |
+| INT8     | 17    | GROUP depths: [GROUP / DOT, PANEL, DOT] bytes plus OFFSET, PANEL scales |
 
-For INT8, a step of a row is GROUP signed bytes, their scale, and -128 times their sum.
+For INT8, a step of a row is GROUP integers, DOT to a word, their scale, and -OFFSET times their
+sum. One instruction sums DOT products: four of bytes where the CPU has it, else two of shorts.
 """
 
 from collections.abc import Callable
@@ -24,21 +25,32 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from shoal_shard.backends.cpu.compiler import HAS_BYTE_DOT, LANES, REGISTERS, intrinsic, jit
+from shoal_shard.backends.cpu.compiler import (
+    HAS_AVX2,
+    HAS_BYTE_DOT,
+    LANES,
+    REGISTERS,
+    intrinsic,
+    jit,
+)
 from shoal_shard.backends.cpu.pointers import I32, I64, Bytes, Floats, Longs, call
 from shoal_shard.backends.cpu.vectors import broadcast
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 PANEL = 2 * LANES
 GROUP = 32
-GROUP_WORDS = GROUP // 4 + 2
+DOT, OFFSET = (4, 128) if HAS_BYTE_DOT else (2, 0)  # that instruction takes one side unsigned
+GROUP_WORDS = GROUP // DOT + 2
 UNIT_BYTES = 4 * LANES
 STEP_UNITS = (2, 1, 1, GROUP // 2 + 1)
-TALLEST = (12, 12, 12, 6) if REGISTERS == 32 else (6, 6, 6, 2)  # rows in one tile
+STREAMS = 8 if LANES == 16 else 4  # see packing.py; the fastest on Ice Lake, and on Zen 3
+TALLEST = (12, 12, 12, 6) if REGISTERS == 32 else (6, 6, 6, 4)  # rows in one tile
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _INTS = ir.VectorType(I32, LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_BYTES = ir.VectorType(ir.IntType(8), 2 * LANES)
 
 _Unit = Callable[[int], Any]  # emits the address of one of a step's units
 
@@ -82,38 +94,44 @@ class _Emitter(NamedTuple):
                 self.accumulate(total, value, weight)
 
     def int8_step(self, rows: list[Any], unit: _Unit, sums: list[list[Any]]) -> None:
-        builder, words = self.builder, GROUP // 4
-        dots = [[self.spread(row, words + 1, I32)] * 2 for row in rows]
+        builder, words = self.builder, GROUP // DOT
+        dots = [[self.spread(row, words + 1, I32) if OFFSET else _INTS(None)] * 2 for row in rows]
         for word in range(words):
-            weights = [self.read(unit(2 * word + half), 0, _INTS) for half in (0, 1)]
+            weights = self.integers(unit, word)
             for row, pair in zip(rows, dots, strict=True):
                 values = self.spread(row, word, I32)
-                pair[:] = [self.byte_dot(*both, values) for both in zip(pair, weights, strict=True)]
-        scales = self.halves(unit(2 * words))
+                pair[:] = [self.dot(*both, values) for both in zip(pair, weights, strict=True)]
+        scales = self.halves(unit(GROUP // 2))
         for row, pair, totals in zip(rows, dots, sums, strict=True):
             row_scale = self.spread(row, words, ir.FloatType())
             for total, dot, scale in zip(totals, pair, scales, strict=True):
                 self.accumulate(total, builder.sitofp(dot, _FLOATS), builder.fmul(scale, row_scale))
 
-    def byte_dot(self, total: Any, unsigned: Any, signed: Any) -> Any:
-        """Adds to each lane the dot product of its four bytes."""
+    def integers(self, unit: _Unit, word: int) -> list[Any]:
+        if HAS_BYTE_DOT:
+            return [self.read(unit(2 * word + half), 0, _INTS) for half in (0, 1)]
+        both = unit(word)
+        return [self.builder.sext(self.read(both, half, _BYTES), _SHORTS) for half in (0, 1)]
+
+    def dot(self, total: Any, weights: Any, values: Any) -> Any:
+        """Adds to each lane its DOT products."""
         builder = self.builder
         if HAS_BYTE_DOT:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-            return call(builder, name, _INTS, [total, unsigned, signed])
-        shorts = ir.VectorType(ir.IntType(16), 2 * LANES)
-        eight = shorts([8] * 2 * LANES)
-        unsigned, signed = builder.bitcast(unsigned, shorts), builder.bitcast(signed, shorts)
-        for a, b in (unsigned, signed), (builder.shl(unsigned, eight), builder.shl(signed, eight)):
-            wide = ir.VectorType(I32, 2 * LANES)
-            a, b = builder.lshr(a, eight), builder.ashr(b, eight)
-            products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
-            even, odd = (
-                builder.shuffle_vector(products, products, _INTS(list(range(i, 2 * LANES, 2))))
-                for i in (0, 1)
-            )
-            total = builder.add(total, builder.add(even, odd))
-        return total
+            return call(builder, name, _INTS, [total, weights, values])
+        values = builder.bitcast(values, _SHORTS)
+        if HAS_AVX2 and LANES == 8:
+            pairs = call(builder, "llvm.x86.avx2.pmadd.wd", _INTS, [weights, values])
+            # An empty instruction, or LLVM regroups the sums until they overflow the registers.
+            kind = ir.FunctionType(_INTS, [_INTS])
+            return builder.asm(kind, "", "=x,0", [builder.add(total, pairs)], side_effect=True)
+        wide = ir.VectorType(I32, 2 * LANES)
+        products = builder.mul(builder.sext(weights, wide), builder.sext(values, wide))
+        even, odd = (
+            builder.shuffle_vector(products, products, _INTS(list(range(i, 2 * LANES, 2))))
+            for i in (0, 1)
+        )
+        return builder.add(total, builder.add(even, odd))
 
     def tile(self, height: int, args: Any) -> None:
         x, x_stride, panel, offsets, steps, start, start_stride, out, out_stride = args[:9]
@@ -136,8 +154,10 @@ class _Emitter(NamedTuple):
             soon = at(ahead_offsets, builder.lshr(loop.index, slowdown), units)
 
             def unit(index: int) -> Any:
-                wanted = builder.gep(ahead, [self.read(soon, index, I64)])
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), [wanted, I32(0), I32(2), I32(1)])
+                if index * UNIT_BYTES % 64 == 0:  # once for each cache line of a step
+                    wanted = builder.gep(ahead, [self.read(soon, index, I64)])
+                    hint = [wanted, I32(0), I32(2), I32(1)]
+                    call(builder, "llvm.prefetch.p0", ir.VoidType(), hint)
                 return builder.gep(panel, [self.read(now, index, I64)])
 
             emit_step([at(row, loop.index, words) for row in rows], unit, sums)

@@ -166,6 +166,7 @@ def _narrowing_store(element: Any, convert: Callable[..., Any]) -> Callable[...,
 
 
 store_float16 = _narrowing_store(ir.HalfType(), ir.IRBuilder.fptrunc)
+store_int16 = _narrowing_store(ir.IntType(16), ir.IRBuilder.fptosi)
 store_int8 = _narrowing_store(ir.IntType(8), ir.IRBuilder.fptosi)
 
 

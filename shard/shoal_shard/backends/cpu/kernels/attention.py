@@ -17,11 +17,12 @@ from shoal_shard.backends.cpu.pointers import (
     Longs,
     Rows,
     as_floats,
+    as_longs,
     as_shorts,
     row,
     unpack,
 )
-from shoal_shard.backends.cpu.tiles import PANEL, multiply_float16, multiply_float32
+from shoal_shard.backends.cpu.tiles import PANEL, UNIT_BYTES, multiply_float16, multiply_float32
 from shoal_shard.backends.cpu.vectors import (
     LOG2_E,
     WIDTH,
@@ -138,6 +139,8 @@ class _Tile(NamedTuple):
     peaks: Floats  # [size]
     totals: Floats  # [size]
     zeros: Floats  # [PANEL]
+    value_offsets: Longs  # of the units in one panel of a whole span's values
+    next_offsets: Longs  # of as many units of the next span's keys
 
 
 def attend(address: int, task: int, rows: int, sequences: int, scratch: int) -> None:
@@ -190,7 +193,9 @@ def _find_sequence(op: Attention, tile: int, sequences: int) -> int:
 def _new_tile(
     op: Attention, count: int, heads: int, position: int, kv_head: int, table: Ints, scratch: int
 ) -> _Tile:
-    zeros = as_floats(scratch)
+    value_offsets = as_longs(scratch)
+    next_offsets = value_offsets + 2 * _SPAN
+    zeros = as_floats(next_offsets + 2 * _SPAN)
     outputs = zeros + BLOCK
     queries = outputs + count * op.padded_size
     scores = queries + count * op.padded_size
@@ -201,14 +206,16 @@ def _new_tile(
     for query in range(count):
         peaks[query], totals[query] = -1e30, 0.0
     return _Tile(
-        count, heads, position, kv_head, table, queries, outputs, scores, peaks, totals, zeros
+        *(count, heads, position, kv_head, table),
+        *(queries, outputs, scores, peaks, totals, zeros, value_offsets, next_offsets),
     )
 
 
 @jit
-def _page(op: Attention, tile: _Tile, cache: Bytes, position: int, size: int) -> Bytes:
+def _page(op: Attention, tile: _Tile, position: int, size: int) -> int:
+    """Its offset in the keys or the values, whose heads have this size."""
     page = tile.table[position // BLOCK] * op.kv_heads + tile.kv_head
-    return cache + page * size * BLOCK * op.item_size
+    return int(page * size * BLOCK * op.item_size)
 
 
 @jit
@@ -217,8 +224,8 @@ def _attend_span(op: Attention, tile: _Tile, low: int, high: int, end: int) -> N
     item, padded = op.item_size, op.padded_size
     queries, zeros = (tile.queries, padded), (tile.zeros, 0)
     for first in range(low, high, BLOCK):
-        keys = _page(op, tile, op.keys, first, op.head_size)
-        values = _page(op, tile, op.values, first, padded)
+        keys = op.keys + _page(op, tile, first, op.head_size)
+        values = op.values + _page(op, tile, first, padded)
         for column in range(0, BLOCK, PANEL):
             scores = tile.scores + (first - low + column), _SCORES
             panel = keys + column * item, op.key_offsets
@@ -226,15 +233,20 @@ def _attend_span(op: Attention, tile: _Tile, low: int, high: int, end: int) -> N
             _multiply(op, tile.size, queries, panel, op.head_size, zeros, scores, ahead)
     for query in range(tile.size):
         _soften(op, tile, query, low, high)
+    units = PANEL * item // UNIT_BYTES * BLOCK
     for first in range(low, high, BLOCK):
-        keys = _page(op, tile, op.keys, min(first + _SPAN, end - 1), op.head_size)
-        values = _page(op, tile, op.values, first, padded)
-        weights = tile.scores + (first - low), _SCORES
-        for column in range(0, op.head_size, PANEL):
-            sums = tile.outputs + column, padded
-            panel = values + column * item, op.value_offsets
-            ahead = keys + column * BLOCK * item, op.page_offsets
-            _multiply(op, tile.size, weights, panel, min(BLOCK, high - first), sums, sums, ahead)
+        values = _page(op, tile, first, padded)
+        keys = _page(op, tile, min(first + _SPAN, end - 1), op.head_size)
+        at = (first - low) // BLOCK * units
+        for unit in range(units):
+            tile.value_offsets[at + unit] = values + op.value_offsets[unit]
+            tile.next_offsets[at + unit] = keys + op.page_offsets[unit]
+    weights = tile.scores, _SCORES
+    for column in range(0, op.head_size, PANEL):
+        sums = tile.outputs + column, padded
+        panel = op.values + column * item, tile.value_offsets
+        ahead = op.keys + column * BLOCK * item, tile.next_offsets
+        _multiply(op, tile.size, weights, panel, high - low, sums, sums, ahead)
 
 
 @jit

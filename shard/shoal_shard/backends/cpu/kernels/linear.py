@@ -11,7 +11,6 @@ from shoal_shard.backends.cpu.pointers import (
     Ints,
     Longs,
     Rows,
-    as_bytes,
     as_floats,
     as_ints,
     as_shorts,
@@ -20,13 +19,16 @@ from shoal_shard.backends.cpu.pointers import (
 )
 from shoal_shard.backends.cpu.tiles import (
     BFLOAT16,
+    DOT,
     FLOAT16,
     FLOAT32,
     GROUP,
     GROUP_WORDS,
     INT8,
+    OFFSET,
     PANEL,
     STEP_UNITS,
+    STREAMS,
     TALLEST,
     UNIT_BYTES,
     multiply_bfloat16,
@@ -42,11 +44,13 @@ from shoal_shard.backends.cpu.vectors import (
     maximum,
     nearest,
     store_int8,
+    store_int16,
     total,
 )
 
 # When a panel is read only once, prefetching just ahead in each stream beats a whole panel ahead.
-_NEAR_BYTES = 768
+_NEAR_BYTES = 6144 // STREAMS
+_store_integers = store_int8 if DOT == 4 else store_int16
 
 
 class Linear(NamedTuple):
@@ -109,11 +113,11 @@ def quantize(address: int, task: int, rows: int, _sequences: int, _scratch: int)
             scale = max(peak, np.float32(1e-30)) / np.float32(127)
             low, high = nearest(low * (1 / scale)), nearest(high * (1 / scale))
             group = out + first // GROUP * GROUP_WORDS
-            store_int8(group, low)
-            store_int8(as_bytes(group) + WIDTH, high)
+            _store_integers(group, low)
+            _store_integers(group + WIDTH // DOT, high)
             both = total(low + high)
             group[GROUP_WORDS - 2] = scale + both * np.float32(0)  # NaN stays NaN
-            as_ints(group)[GROUP_WORDS - 1] = -128 * np.int32(both)
+            as_ints(group)[GROUP_WORDS - 1] = -OFFSET * np.int32(both)
 
 
 class Embed(NamedTuple):
@@ -148,9 +152,9 @@ def _weight(op: Embed, panel: Bytes, column: int, depth: int) -> Any:
         return from_float16(as_shorts(_byte(op, panel, step + column * 2))[0])
     if op.format == FLOAT32:
         return as_floats(_byte(op, panel, step + column * 4))[0]
-    value = _byte(op, panel, step + (depth % GROUP // 4 * PANEL + column) * 4 + depth % 4)[0]
+    value = _byte(op, panel, step + (depth % GROUP // DOT * PANEL + column) * DOT + depth % DOT)[0]
     scale = as_shorts(_byte(op, panel, step + GROUP * PANEL + column * 2))[0]
-    return (np.int64(value) - 128) * from_float16(scale)
+    return np.int8(value - OFFSET) * from_float16(scale)
 
 
 @jit
