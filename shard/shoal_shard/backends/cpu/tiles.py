@@ -70,7 +70,15 @@ class _Emitter(NamedTuple):
 
     def accumulate(self, total: Any, a: Any, b: Any) -> None:
         operands = [a, b, self.builder.load(total)]
-        self.builder.store(call(self.builder, f"llvm.fma.v{LANES}f32", _FLOATS, operands), total)
+        result = call(self.builder, f"llvm.fma.v{LANES}f32", _FLOATS, operands)
+        self.builder.store(self.pin(result), total)
+
+    def pin(self, value: Any) -> Any:
+        """An empty instruction, or LLVM reorders a tile until it overflows 16 registers."""
+        if LANES != 8:
+            return value
+        kind = ir.FunctionType(value.type, [value.type])
+        return self.builder.asm(kind, "", "=x,0", [value], side_effect=True)
 
     def halves(self, unit: Any) -> list[Any]:
         return [self.builder.fpext(self.read(unit, half, _HALVES), _FLOATS) for half in (0, 1)]
@@ -122,9 +130,7 @@ class _Emitter(NamedTuple):
         values = builder.bitcast(values, _SHORTS)
         if HAS_AVX2 and LANES == 8:
             pairs = call(builder, "llvm.x86.avx2.pmadd.wd", _INTS, [weights, values])
-            # An empty instruction, or LLVM regroups the sums until they overflow the registers.
-            kind = ir.FunctionType(_INTS, [_INTS])
-            return builder.asm(kind, "", "=x,0", [builder.add(total, pairs)], side_effect=True)
+            return self.pin(builder.add(total, pairs))
         wide = ir.VectorType(I32, 2 * LANES)
         products = builder.mul(builder.sext(weights, wide), builder.sext(values, wide))
         even, odd = (
