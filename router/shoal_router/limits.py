@@ -13,7 +13,7 @@ from shoal_router.text.loading import ModelText
 from shoal_router.validation import MAX_LOGIT_BIAS_ENTRIES, usable_defaults
 
 _LARGEST_STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
-_STREAM_SECONDS = {"cpu": 0.15, "cuda": 0.05}
+_STREAM_SECONDS = {"cpu": 0.25, "cuda": 0.05}
 _STEPS_IN_FLIGHT = {"cpu": 1, "cuda": 2}
 
 
