@@ -12,6 +12,7 @@ Fails unless `shoal batch` reaches 0.9 times the first and 3 times the second.
 import argparse
 import asyncio
 import contextlib
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,7 @@ def new_prompts(count):
     return [body["prompt"].strip() for body in workload.bodies()]
 
 
-async def by_hand(address, prompts, workers):
+async def by_grpc(address, prompts, workers):
     pending = iter(prompts)
     parameters = pb.Parameters(max_new_tokens=NEW_TOKENS, ignore_eos=True)
 
@@ -69,21 +70,28 @@ def show(name, rate):
 
 
 async def compare(address, options):
-    await by_hand(address, new_prompts(8), 8)  # warms up
-    alone = show("one by one", await by_hand(address, new_prompts(options.one_by_one), 1))
-    tuned = [
-        show(f"by hand, {n} at once", await by_hand(address, new_prompts(options.prompts), int(n)))
-        for n in options.workers.split(",")
-    ]
-    prompts = new_prompts(options.prompts)
-    batch = show("shoal batch", await asyncio.to_thread(by_command, address, prompts))
-    return batch / max(tuned), batch / alone
+    """The two take turns, so that a machine whose speed drifts is fair to both."""
+
+    async def direct(count, workers):
+        return show(f"{workers} at once", await by_grpc(address, new_prompts(count), workers))
+
+    await by_grpc(address, new_prompts(8), 8)  # warms up
+    tries = {int(n): await direct(options.prompts // 3, int(n)) for n in options.workers.split(",")}
+    over_tuned, over_alone = [], []
+    for _ in range(options.rounds):
+        tuned = await direct(options.prompts, max(tries, key=tries.get))
+        prompts = new_prompts(options.prompts)
+        batch = show("shoal batch", await asyncio.to_thread(by_command, address, prompts))
+        over_tuned.append(batch / tuned)
+        over_alone.append(batch / await direct(options.one_by_one, 1))
+    return statistics.median(over_tuned), statistics.median(over_alone)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=int, default=1200)
-    parser.add_argument("--one-by-one", type=int, default=300, help="how many to send singly")
+    parser.add_argument("--one-by-one", type=int, default=60, help="how many to send singly")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", default="32,64,128", help="the values of N to try")
     parser.add_argument("--server", help="a running server's gRPC address; else one is started")
     parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -93,7 +101,7 @@ def main():
         address = options.server or stack.enter_context(own).grpc
         over_tuned, over_alone = asyncio.run(compare(address, options))
     print(
-        f"shoal batch: {over_tuned:.2f} times the best by hand, {over_alone:.1f} times one by one"
+        f"shoal batch: {over_tuned:.2f} times the tuned client, {over_alone:.1f} times one by one"
     )
     if over_tuned < 0.9 or over_alone < 3:
         sys.exit("A target was missed.")
