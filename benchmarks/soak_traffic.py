@@ -159,8 +159,9 @@ def _case(rng: random.Random, words: tuple[int, int] = (1, 24)) -> tuple[str, di
     prompt = rng.choice(["", "", PASSAGE]) + " ".join(rng.choices(_WORDS, k=rng.randint(*words)))
     sampling = {"temperature": rng.uniform(0.5, 1.3), "seed": rng.getrandbits(48)}
     extra = rng.choice([{}, {"top_p": 0.9}, {"frequency_penalty": 0.5}, {"stop": [" the"]}])
-    greedy = {"temperature": 0} if rng.random() < 0.2 else {}
-    return prompt, {"max_new_tokens": rng.randint(1, 40), **sampling, **extra, **greedy}
+    if rng.random() < 0.2:
+        del sampling["temperature"]
+    return prompt, {"max_new_tokens": rng.randint(1, 40), **sampling, **extra}
 
 
 async def _answer(ask: Ask, clients: Clients, *case: Any, **options: float) -> list[Answer]:

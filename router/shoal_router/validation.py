@@ -126,7 +126,10 @@ class Validator:
 
     async def _token_ids(self, request: Request) -> list[int]:
         tokenizer, prompt = self._text.tokenizer, request.prompt
+        limit = self._info.max_input_tokens
         if prompt and isinstance(prompt, str):
+            if request.truncate is None and await tokenizer.surely_exceeds(prompt, limit):
+                raise _too_long(f"{len(prompt)} characters", limit)
             ids = await tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
         else:
             ids = [] if isinstance(prompt, str) else list(prompt)
@@ -134,11 +137,8 @@ class Validator:
             raise InvalidRequest("the prompt is empty, and must have at least 1 token")
         if request.truncate is not None:
             ids = tokenizer.truncate(ids, request.truncate)
-        if len(ids) > self._info.max_input_tokens:
-            raise InvalidRequest(
-                f"the prompt has {len(ids)} tokens, and the limit is "
-                f"{self._info.max_input_tokens}: shorten it, or set `truncate`"
-            )
+        if len(ids) > limit:
+            raise _too_long(f"{len(ids)} tokens", limit)
         self._check_token_ids("the prompt", ids)
         return ids
 
@@ -189,6 +189,12 @@ def usable_defaults(
         else:
             usable[declared.name] = value
     return usable
+
+
+def _too_long(size: str, limit: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"the prompt has {size}, and the limit is {limit} tokens: shorten it, or set `truncate`"
+    )
 
 
 def _require_range(name: str, value: float | None, low: int, high: int) -> None:

@@ -22,7 +22,7 @@ REFUSALS = [
     ({"prompt": ""}, "empty"),
     ({"prompt": []}, "empty"),
     ({"prompt": "x" * 61}, "61 tokens, and the limit is 60"),
-    ({"prompt": "x" * 100_000}, "100000 tokens"),
+    ({"prompt": "x" * 100_000}, "100000 characters"),
     ({"prompt": [5, 259]}, "from 0 to 258, but the prompt has 259"),
     ({"prompt": [-1]}, "has -1"),
     ({"max_new_tokens": 96}, "5 tokens and `max_new_tokens` of 96 .* 100 .* at most 95"),
@@ -172,3 +172,20 @@ def test_defaults_that_would_be_refused_are_dropped(caplog):
     defaults = {"temperature": 0, "top_k": -1, "top_p": 0.9, "typical_p": 1}
     assert usable_defaults(defaults, PARAMETERS).keys() == {"temperature", "top_p", "typical_p"}
     assert "`top_k`" in caplog.text
+
+
+@on_loop
+async def test_a_prompt_that_is_far_too_long_is_never_tokenised_whole(monkeypatch):
+    async with pretend_engine() as engine:
+        encode, sizes = engine.tokenizer.encode, []
+
+        def counting(text, **options):
+            sizes.append(len(text))
+            return encode(text, **options)
+
+        monkeypatch.setattr(engine.tokenizer, "encode", counting)
+        with pytest.raises(InvalidRequest, match=r"1000000 characters.*limit is 8191 tokens"):
+            await prepare(engine, "a" * 1_000_000)
+        assert sum(sizes) < 100_000
+        assert len((await prepare(engine, "a" * 100_000, truncate=5)).token_ids) == 5
+        assert len((await prepare(engine, "<|endoftext|>" * 8000)).token_ids) == 8000

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Text up to this long takes about as long to tokenise as to hand to a thread.
 _INLINE_CHARACTERS = 2000
+_PIECE_CHARACTERS = 2**16
+_CHARACTERS_IN_A_LONG_TOKEN = 8
 
 
 class TokenSpan(NamedTuple):
@@ -57,6 +59,18 @@ class Tokenizer:
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Off the event loop when the text is long. Raises InvalidRequest."""
         return await self._run(self._encode, text, add_special_tokens)
+
+    async def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Counts a piece at a time, since tokenising a text whole takes 200 times its size."""
+        if len(text) <= max(_PIECE_CHARACTERS, _CHARACTERS_IN_A_LONG_TOKEN * tokens):
+            return False
+        require_unicode("the prompt", text)
+        count = 0
+        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            count += len(await self.encode(text[end - _PIECE_CHARACTERS : end]))
+            if count > 2 * tokens:  # a cut adds a few
+                return True
+        return False
 
     async def spans(self, text: str, *, add_special_tokens: bool = True) -> list[TokenSpan]:
         """As `encode`, with the place of each token in the text."""
