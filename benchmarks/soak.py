@@ -5,6 +5,7 @@ it breaks a promise.
 """
 
 import asyncio
+import gc
 import random
 import sys
 import time
@@ -83,6 +84,7 @@ class Soak:
     def inspect_idle(self) -> None:
         """Nothing is held, and every request that began has been counted as ending once."""
         deadline = time.monotonic() + SETTLE_SECONDS
+        gc.collect()  # a closed gRPC channel stays connected until its failed calls are collected
         time.sleep(0.5)  # for the server to see the connections close
         while (held := self._held()) and time.monotonic() < deadline:
             time.sleep(0.1)
