@@ -184,6 +184,13 @@ async def long_prompt(clients: Clients, rng: random.Random) -> list[Answer]:
     return await _answer(rng.choice([_tgi_whole, _grpc_whole]), clients, prompt, parameters)
 
 
+async def long_answer(clients: Clients, rng: random.Random) -> list[Answer]:
+    """Several of these outgrow the cache, and so are preempted."""
+    prompt, parameters = _case(rng)
+    parameters |= {"max_new_tokens": rng.randint(100, 160), "ignore_eos": True, "stop": []}
+    return await _answer(rng.choice([_tgi_stream, _grpc_stream]), clients, prompt, parameters)
+
+
 async def grammar(clients: Clients, rng: random.Random) -> list[Answer]:
     prompt, parameters = _case(rng)
     if rng.random() < 0.5:
@@ -250,6 +257,7 @@ WEIGHTS = {
     many: 1,
     grammar: 2,
     long_prompt: 1,
+    long_answer: 2,
     disconnect: 2,
     deadline: 2,
     slow_reader: 1,
