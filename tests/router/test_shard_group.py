@@ -1,5 +1,4 @@
 import asyncio
-import subprocess
 
 import grpc
 import pytest
@@ -7,6 +6,7 @@ import pytest
 from shoal_router.engine import Engine
 from shoal_router.errors import RouterError, Unavailable
 from shoal_router.shards.deadline import Deadline
+from tests.e2e.test_hosts import make_certificate
 from tests.router.pretend_model import LETTERS, expected_output
 from tests.router.pretend_shard import PretendShard, pretend_config, pretend_engine
 from tests.router.support import begin, generate, ids_of, metric, on_loop, until
@@ -94,15 +94,6 @@ async def test_the_secret_is_sent_and_a_wrong_one_is_not_retried():
     async with pretend_engine(PretendShard(secret="s3"), shard_secret="s3") as engine:
         assert await generate(engine)
     await assert_refused("refused the secret", PretendShard(secret="s3"), shard_secret="other")
-
-
-def make_certificate(folder, name):
-    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    command += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
-    files = ["-out", certificate, "-keyout", key]
-    subprocess.run([*command.split(), *files], check=True, capture_output=True)
-    return certificate, key
 
 
 @on_loop
