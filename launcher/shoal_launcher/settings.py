@@ -136,7 +136,7 @@ class BatchSettings:
     )] = 128
     max_batch_prefill_tokens: Annotated[int | None, Flag(
         ROUTER, POSITIVE, "Prompt tokens in one step; longer prompts go in chunks.",
-        unset="from warm-up timings",
+        unset="from measured step times",
     )] = None
     max_batch_total_tokens: Annotated[int | None, Flag(
         ROUTER, POSITIVE, "The size of the KV cache, in tokens.", unset="from free memory",

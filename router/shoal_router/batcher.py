@@ -96,6 +96,8 @@ class Batcher:
                 flight = flights[0]
                 response = await self._land(group, flight)
                 flights.popleft()
+                seconds = response.forward_seconds + response.sampling_seconds
+                self._scheduler.observe(flight.plan, seconds)
                 jobs = self._distribute(flight.plan, response)
                 self._launch(group, flights)
                 loop.call_soon(self._report, flight, response, jobs)

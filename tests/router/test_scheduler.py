@@ -312,6 +312,43 @@ def test_chunks_are_timed_only_while_streams_run():
     assert plans[0].counts[-1] > plans[-1].counts[-1] + 10  # attention takes a growing part
 
 
+def timed_steps(rig, count, slowdown):
+    """The seconds of each step, on a machine that takes this many times what warm-up saw."""
+    times = []
+    for _ in range(count):
+        plan = rig.step()
+        times.append(slowdown * COST.seconds(*plan.work()))
+        rig.scheduler.observe(plan, times[-1])
+    return times
+
+
+@pytest.fixture
+def streaming_rig():
+    rig = Rig(prefill=1024, seconds=0.25, blocks=512, block_size=64)
+    rig.add(prompt_of(4), 1000)
+    rig.step()
+    rig.add(prompt_of(30_000, 1), 1)
+    return rig
+
+
+def test_chunks_follow_the_machine_when_it_slows_down_or_speeds_up(streaming_rig):
+    for slowdown in (3, 0.5, 1):
+        times = timed_steps(streaming_rig, 50, slowdown)
+        assert abs(times[0] - 0.25) > 0.1
+        assert times[-1] == pytest.approx(0.25, rel=0.1)
+
+
+@pytest.mark.parametrize("slowdown", [0, 1000])
+def test_one_freak_step_changes_little(streaming_rig, slowdown):
+    timed_steps(streaming_rig, 1, slowdown)
+    assert timed_steps(streaming_rig, 1, 1) == [pytest.approx(0.25, rel=0.2)]
+
+
+def test_chunks_grow_again_after_they_were_down_to_the_least(streaming_rig):
+    assert timed_steps(streaming_rig, 40, 100)[-1] > 100 * MIN_PREFILL_TOKENS * COST.token_seconds
+    assert timed_steps(streaming_rig, 70, 1)[-1] == pytest.approx(0.25, rel=0.1)
+
+
 def test_prompts_advance_when_streams_use_up_the_time():
     rig = Rig(seconds=0.001)
     rig.add(prompt_of(4), 100)

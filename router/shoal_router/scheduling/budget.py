@@ -6,6 +6,10 @@ from dataclasses import dataclass
 # However slow the model, a step that has a time limit may still prefill this many tokens.
 MIN_PREFILL_TOKENS = 16
 
+_PACE_MEMORY_SECONDS = 2.0
+# No one step counts for more than this many seconds, or as more than this many times too slow.
+_LONGEST_SAMPLE_SECONDS, _SLOWEST_SAMPLE = 0.5, 2.5
+
 
 @dataclass(frozen=True)
 class CostModel:
@@ -35,6 +39,21 @@ class CostModel:
     def cheap_tokens(self) -> int:
         """A step of up to this many tokens costs little more than a step of one."""
         return max(2, round(1.5 * self.step_seconds / self.token_seconds))
+
+
+class Pace:
+    """How many times longer steps take now than the cost model says.
+
+    Warm-up sees the machine for a moment, and its neighbours come and go.
+    """
+
+    def __init__(self) -> None:
+        self.slowdown = 1.0
+
+    def observe(self, modelled_seconds: float, seconds: float) -> None:
+        expected = self.slowdown * modelled_seconds
+        weight = min(expected, _LONGEST_SAMPLE_SECONDS) / _PACE_MEMORY_SECONDS
+        self.slowdown *= 1 + weight * (min(seconds / expected, _SLOWEST_SAMPLE) - 1)
 
 
 def attended_by(start: int, count: int) -> int:

@@ -19,7 +19,7 @@ from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
 
-from shoal_router.scheduling.budget import CostModel, PrefillBudget
+from shoal_router.scheduling.budget import CostModel, Pace, PrefillBudget
 from shoal_router.scheduling.cache import KvCache
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.sequence import NO_ROW, Sequence, WaitingQueue, urgency
@@ -53,6 +53,7 @@ class Scheduler:
         self.limits = limits
         self.cache = cache
         self.cost = cost
+        self._pace = Pace()
         self.totals = Totals()
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
@@ -109,12 +110,17 @@ class Scheduler:
             self.totals.drafted_tokens += num_drafted
             self.totals.accepted_tokens += accepted
 
+    def observe(self, plan: Plan, seconds: float) -> None:
+        """Learns how long the shards computed a step, to size later chunks by."""
+        if plan.num_chunks:
+            self._pace.observe(self.cost.seconds(*plan.work()), seconds)
+
     def restart(self, cache: KvCache, cost: CostModel) -> None:
         """Starts over on shards that know nothing. Whatever was running will be recomputed."""
         evicted = list(self.running)
         for sequence in evicted:
             self._evict(sequence)
-        self.cache, self.cost = cache, cost
+        self.cache, self.cost, self._pace = cache, cost, Pace()
         self._removed_rows = []
         for sequence in evicted:
             self._enqueue(sequence)
@@ -181,7 +187,7 @@ class Scheduler:
         tokens = min(limits.max_prefill_tokens, limits.max_step_tokens - plan.num_decoding)
         # Where the streams alone use up the time, prompts still add half as much again.
         work = plan.work()
-        seconds = max(limits.stream_seconds, 1.5 * self.cost.seconds(*work))
+        seconds = max(limits.stream_seconds / self._pace.slowdown, 1.5 * self.cost.seconds(*work))
         seconds -= self.cost.arithmetic(*work)
         return PrefillBudget(self.cost, tokens, seconds, timed=plan.num_decoding > 0)
 
