@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from shoal_router.admission import Places
 from shoal_router.batcher import Batcher
 from shoal_router.config import RouterConfig
-from shoal_router.errors import RequestError, RouterError, Unavailable
+from shoal_router.errors import Overloaded, RequestError, RouterError, Unavailable
 from shoal_router.generation import Generation
 from shoal_router.job import Job
 from shoal_router.limits import cost_model, kv_cache
@@ -81,18 +81,25 @@ class Engine:
         )
         self._running = asyncio.create_task(self._run())
 
-    async def prepare(self, request: Request, *, needs_room: bool = False) -> Prepared:
-        """Validates, tokenises and compiles the grammar. Raises InvalidRequest.
+    @contextmanager
+    def applying(self) -> Iterator[None]:
+        """Around slow work on a request before it is admitted. A full server raises Overloaded."""
+        try:
+            with self._places.applying():
+                yield
+        except Overloaded as error:
+            self.metrics.count_refusal(error.error_type)
+            raise
 
-        With `needs_room`, a full server raises Overloaded before it does any of that.
+    async def prepare(self, request: Request) -> Prepared:
+        """Validates, tokenises and compiles the grammar. Raises InvalidRequest.
 
         A prompt of token ids is used as it is, so `replace(request, prompt=prepared.token_ids)`
         makes further choices cheaply. A temperature of 0 is the API's to turn into greedy.
         """
         self.metrics.count_request()
         try:
-            with self._places.applying() if needs_room else nullcontext():
-                prepared = await self._validator.prepare(request)
+            prepared = await self._validator.prepare(request)
         except RequestError as error:
             self.metrics.count_failure(error.error_type)
             raise

@@ -46,7 +46,7 @@ class Metrics:
         return _TGI_TOTAL.sub(rb"\1", _CREATED.sub(b"", generate_latest(self._registry)))
 
     def count_refusal(self, err: str) -> None:
-        """Counts a request that an API refused before `Engine.prepare`: validation or template."""
+        """Counts a request that was refused before `Engine.prepare`."""
         self.count_request()
         self.count_failure(err)
 

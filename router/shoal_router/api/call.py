@@ -9,6 +9,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -55,11 +56,16 @@ class Call:
         self._prompt_tokens = self._generated_tokens = 0
         self._open: set[Generation] = set()
 
+    def applying(self, *, background: bool = False) -> AbstractContextManager[None]:
+        """Around work that a full server should refuse. Background work waits for room instead."""
+        return nullcontext() if background else self.engine.applying()
+
     async def prepare(
         self, request: Request, copies: int = 1, *, background: bool = False
     ) -> list[Prepared]:
         """Copy i of a seeded request takes seed + i, so that copies differ and each replays."""
-        prepared = [await self.engine.prepare(request, needs_room=not background)]
+        with self.applying(background=background):
+            prepared = [await self.engine.prepare(request)]
         for copy in range(1, copies):
             await asyncio.sleep(0)
             seed = None if request.seed is None else (request.seed + copy) % SEED_RANGE

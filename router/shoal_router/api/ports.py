@@ -2,10 +2,12 @@
 
 import errno
 import socket
+import sys
 
 from shoal_router.errors import RouterError
 
-_IDLE_SECONDS = 60
+_PROBE_AFTER_SECONDS = 60
+UNTAKEN_SECONDS = 300
 
 
 class Port:
@@ -36,7 +38,7 @@ class Port:
     def listen(self) -> socket.socket:
         try:
             self._allow_reuse()
-            self._probe_idle_peers()
+            self._give_up_on_lost_peers()
             self._socket.listen()
         except OSError as error:
             raise self.error(error) from None
@@ -66,8 +68,10 @@ class Port:
     def _allow_reuse(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
-    def _probe_idle_peers(self) -> None:
-        """Accepted sockets inherit this, so a client that vanished does not hold one for ever."""
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_KEEPIDLE"):
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
+    def _give_up_on_lost_peers(self) -> None:
+        """Accepted sockets inherit this. No client holds one by vanishing, or by never reading."""
+        set_option = self._socket.setsockopt
+        set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if sys.platform == "linux":
+            set_option(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_SECONDS)
+            set_option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNTAKEN_SECONDS)

@@ -6,8 +6,12 @@ import ssl
 
 import grpc
 import httpx
+import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+
+# Now, or a router that is stopped at start leaves a thread halfway through importing it.
+from transformers import AutoTokenizer  # noqa: F401
 
 from shoal_proto import generation_pb2 as pb
 from shoal_proto.generation_pb2_grpc import GenerationStub
@@ -17,9 +21,9 @@ from shoal_router.server import run
 from tests.conftest import save_byte_tokenizer
 from tests.e2e.harness import free_ports
 from tests.e2e.test_hosts import make_certificate
-from tests.router.api.support import router
+from tests.router.api.support import HELLO, router
 from tests.router.pretend_shard import router_config
-from tests.router.support import on_loop
+from tests.router.support import on_loop, until
 
 SHORT = {"inputs": "secret", "parameters": {"max_new_tokens": 2}}
 
@@ -211,17 +215,86 @@ async def test_a_body_that_stops_coming_is_given_up(monkeypatch):
         writer.close()
 
 
+@pytest.mark.parametrize("drip", [b"", b"a"], ids=["silent", "dripping"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"",
+        b"GET /",
+        b"GET /health HTTP/1.1\r\nhost: a\r\n\r\nGET /",
+        b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: 999999999\r\n\r\n",
+    ],
+    ids=["new", "first head", "second head", "refused body"],
+)
 @on_loop
-async def test_a_full_server_refuses_before_it_compiles_a_grammar():
-    broken = {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "("}}}
+async def test_a_connection_that_brings_no_request_is_closed(start, drip, monkeypatch):
+    monkeypatch.setattr("shoal_router.api.http.connection.IDLE_SECONDS", 0.1)
+    async with router() as served:
+        _, writer = await asyncio.open_connection(*served.http_address.split(":"))
+        writer.write(start)
+        await until(lambda: is_connected(served))
+        while is_connected(served):
+            writer.write(drip)
+            await asyncio.sleep(0.02)
+        writer.close()
+
+
+def is_connected(served):
+    """Whether the server holds an HTTP connection."""
+    port = int(served.http_address.rpartition(":")[2])
+    sockets = psutil.Process().net_connections("tcp")
+    return any(each.laddr.port == port and each.raddr for each in sockets)
+
+
+@on_loop
+async def test_a_connection_is_not_idle_while_its_request_runs(monkeypatch):
+    monkeypatch.setattr("shoal_router.api.http.connection.IDLE_SECONDS", 0.5)
+    async with router() as served:
+        served.shard.gate.clear()
+        asyncio.get_running_loop().call_later(1, served.shard.gate.set)
+        assert (await served.post("/generate", **SHORT)).status_code == 200
+
+
+@on_loop
+async def test_a_client_that_never_takes_its_answer_is_cut_off(monkeypatch):
+    monkeypatch.setattr("shoal_router.api.ports.UNTAKEN_SECONDS", 1)
+    body = b'{"inputs": "%b"}' % (b"a" * 50_000)
+    head = b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\n"
+    async with router() as served:
+        reader, writer = await asyncio.open_connection(*served.http_address.split(":"))
+        writer.write(head + b"content-length: %d\r\n\r\n%b" % (len(body), body))
+        assert (await reader.readline()).startswith(b"HTTP/1.1 200")
+        await until(lambda: not is_connected(served))
+        writer.close()
+
+
+@on_loop
+async def test_a_full_server_refuses_before_it_compiles_a_grammar_or_renders_a_chat():
+    async def statuses():
+        grammar = {"grammar": {"type": "regex", "value": "("}}
+        chat = {"messages": HELLO, "chat_template_kwargs": {"messages": 1}}
+        over_grpc = {"messages": HELLO, "chat_template_kwargs": '{"messages": 1}'}
+        return (
+            (await served.post("/generate", inputs="a", parameters=grammar)).status_code,
+            (await served.post("/v1/chat/completions", **chat)).status_code,
+            (await served.stub.Generate(pb.GenerateRequest(chat=over_grpc)).code()).name,
+        )
+
     async with router(max_concurrent_requests=1) as served:
         served.shard.gate.clear()
         running = asyncio.create_task(served.post("/generate", **SHORT))
         await served.until_metric("shoal_requests_open", 1)
-        assert (await served.post("/generate", **broken)).status_code == 429
+        assert await statuses() == (429, 429, "RESOURCE_EXHAUSTED")
+        assert await served.metric('tgi_request_failure{err="overloaded"}') == 3
+        assert await served.metric("tgi_request_count") == 4
+        assert await served.answer("/chat_tokenize", messages=HELLO)
+        listed = pb.GenerateRequest(chat={"messages": HELLO}, parameters={"max_new_tokens": 1})
+        waiting = served.stub.GenerateBatch(pb.GenerateBatchRequest(requests=[listed]))
+        await served.until_metric("shoal_background_waiting", 1)
         served.shard.gate.set()
         await running
-        assert (await served.post("/generate", **broken)).status_code == 422
+        assert (await waiting).results[0].response.generated_tokens == 1
+        assert await statuses() == (422, 422, "INVALID_ARGUMENT")
 
 
 @on_loop

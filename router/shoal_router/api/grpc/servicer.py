@@ -104,7 +104,8 @@ async def _start(
     call: Call, request_id: str, message: pb.GenerateRequest, background: bool
 ) -> tuple[list[Generation], Responder]:
     _check_size(call, message)
-    request, prompt = await translate(call, request_id, message)
+    with call.applying(background=background):
+        request, prompt = await translate(call, request_id, message)
     return await call.start(request, background=background), Responder(prompt)
 
 

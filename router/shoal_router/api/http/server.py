@@ -9,11 +9,10 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 
 from shoal_router.api.http.app import create_app
+from shoal_router.api.http.connection import IDLE_SECONDS, Connection
 from shoal_router.api.ports import Port
 from shoal_router.api.service import Service
 
-# Longer than load balancers keep an idle connection (commonly 60 s), so that they close it first.
-_KEEP_ALIVE_SECONDS = 75
 _MAX_HEAD_BYTES = 64 * 1024
 _UPGRADE_WARNINGS = ("Unsupported upgrade request", "No supported WebSocket library")
 
@@ -41,9 +40,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 async def serving_http(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
     config = uvicorn.Config(
         create_app(service),
-        # httptools bounds no header, and drops the body of a request that offers to upgrade to
-        # HTTP/2, as Java's client does.
-        http="h11",
+        http=Connection,
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         ws="none",
         lifespan="off",
@@ -52,7 +49,7 @@ async def serving_http(service: Service, port: Port, flush_seconds: int) -> Asyn
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=flush_seconds,
         ssl_certfile=service.config.tls_cert,
         ssl_keyfile=service.config.tls_key,

@@ -77,7 +77,9 @@ class ChatChoice(TypedDict):
 )
 async def chat_completions(body: ChatRequest, call: CurrentCall) -> Response:
     """Writes the assistant's next message, or continues its last."""
-    prompt, n = await chat_prompt(call, body.chat()), body.n or 1
+    chat, n = body.chat(), body.n or 1
+    with call.applying():
+        prompt = await chat_prompt(call, chat)
     generations = await call.start(prompt.apply(_request(call, body)), n)
     writers = [_Writer(body, index, prompt) for index in range(n)]
     headers = compute_headers(call.engine.info, [prompt.text])
