@@ -1,6 +1,7 @@
 """Settings to command lines and back: parsing, `--help`, and the arguments of a child."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from itertools import groupby
@@ -12,6 +13,16 @@ from shoal_launcher.flags import Flag, ListOf, Role
 from shoal_launcher.settings import Settings
 
 Config = TypeVar("Config")
+
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """Kubernetes sets NAME_PORT to a URL in every pod, for each service of its namespace."""
+        value = super().resolve_envvar_value(ctx)
+        is_link = value and str(self.name).endswith("_port") and _SERVICE_LINK.match(value)
+        return None if is_link else value
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class Setting:
             details["default"] = [as_text(default)] if default else []
         elif isinstance(flag.type, click.IntRange | click.FloatRange):
             details["metavar"] = "N" if isinstance(flag.type, click.IntRange) else "NUMBER"
-        return click.Option(
+        return _Option(
             names,
             help=flag.help,
             hidden=flag.hidden,

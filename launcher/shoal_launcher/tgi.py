@@ -40,7 +40,6 @@ class TgiSettings:
     disable_custom_kernels: Annotated[bool, Flag(
         Role.LAUNCHER, bool, IGNORED + "for plain torch, use --backend reference.",
     )] = False
-    # Text, because Kubernetes sets PROMETHEUS_PORT to a URL wherever a service has that name.
     prometheus_port: Annotated[str | None, Flag(
         Role.LAUNCHER, TEXT, IGNORED + "metrics are at /metrics on the HTTP port.",
     )] = None

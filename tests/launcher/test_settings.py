@@ -76,6 +76,16 @@ def test_no_new_variable_can_clash_with_what_a_tgi_host_already_sets():
     assert [each for each in variables - inherited if not each.startswith("SHOAL_")] == []
 
 
+@pytest.mark.parametrize("command", ["serve", "router", "shard"])
+@pytest.mark.parametrize("link", ["tcp://10.96.0.7:81", "udp://[fd00::7]:81"])
+def test_the_variables_that_kubernetes_makes_for_services_are_no_ports(command, link, monkeypatch):
+    for service in ("SHOAL_GRPC", "SHOAL_SHARD", "MASTER", "PROMETHEUS"):
+        monkeypatch.setenv(f"{service}_PORT", link)
+    assert parse(command=command) == Settings()
+    with pytest.raises(click.BadParameter):
+        parse("--grpc-port", link)
+
+
 def test_every_tgi_flag_is_used_refused_or_noticed():
     in_configs = {field.name for kind in (RouterConfig, ShardConfig) for field in fields(kind)}
     used_by_the_launcher = {
