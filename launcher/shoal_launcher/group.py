@@ -31,11 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def make_private_folder(prefix: Path | None) -> Path:
-    if prefix is None:
-        prefix = Path(tempfile.gettempdir(), "shoal")
-        if len(os.fsencode(prefix)) > LONGEST_PREFIX:
-            prefix = Path("/tmp/shoal")
-    prefix = prefix.absolute()
+    prefix = (prefix or _default_prefix()).absolute()
     if len(os.fsencode(prefix)) > LONGEST_PREFIX:
         raise LaunchError(f"--shard-uds-path {prefix} is over {LONGEST_PREFIX} bytes: shorten it")
     try:
@@ -45,6 +41,14 @@ def make_private_folder(prefix: Path | None) -> Path:
             f"cannot make a folder for sockets in {prefix.parent}: {error.strerror}; "
             "choose another --shard-uds-path"
         ) from None
+
+
+def _default_prefix() -> Path:
+    with contextlib.suppress(FileNotFoundError):  # nothing is writable, as the caller will report
+        prefix = Path(tempfile.gettempdir(), "shoal")
+        if len(os.fsencode(prefix)) <= LONGEST_PREFIX:
+            return prefix
+    return Path("/tmp/shoal")
 
 
 class Group:

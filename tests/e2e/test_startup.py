@@ -1,6 +1,7 @@
 """A server that cannot start says why in one line, exits non-zero and leaves nothing behind."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ import pytest
 
 from shoal_launcher.child import shoal_command
 from shoal_launcher.errors import LaunchError
+from shoal_launcher.group import make_private_folder
 from shoal_launcher.local import FREE_LOOPBACK_PORTS, local_server
 from tests.e2e.faults import Faults, Footprint
 from tests.e2e.harness import START_SECONDS, clean_environment, start, wait_until
@@ -60,6 +62,18 @@ def test_a_busy_port(tiny_llama, flag):
         port = listener.getsockname()[1]
         line, _ = fail_to_start("--model-id", tiny_llama, "--grpc-port", 0, flag, port)
     assert f"port {port}" in line and f"another {flag}" in line
+
+
+def test_nowhere_to_put_the_sockets(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    with monkeypatch.context() as read_only, pytest.raises(LaunchError) as refusal:
+        read_only.setattr(tempfile, "tempdir", None)
+        read_only.setattr(os, "open", refuse)
+        read_only.setattr(os, "mkdir", refuse)
+        make_private_folder(None)
+    assert refusal.match("/tmp: Read-only file system; choose another --shard-uds-path")
 
 
 def test_an_unsupported_architecture(tiny_llama, tmp_path):

@@ -5,11 +5,13 @@ import random
 import subprocess
 import sys
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 import torch
 
 from shoal_shard.backends.base import Activation, AttentionSpec, Norm
+from shoal_shard.backends.cpu import compiler
 from shoal_shard.backends.cpu.compiler import LANES
 from shoal_shard.batch import Batch, Entry
 from tests.shard.support import make_backend
@@ -182,3 +184,15 @@ def test_the_kernels_also_hold_on_a_cpu_with_only_avx2():
     )
     assert run.returncode == 0, run.stdout[-3000:]
     assert "1 skipped" in run.stdout
+
+
+def test_kernels_compile_with_nowhere_to_keep_them(tmp_path, monkeypatch, caplog):
+    def nothing(_):
+        pass
+
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(compiler, "_cache_directory", compiler._cache_directory.__wrapped__)
+    assert compiler.compile_function(nothing, "void(int64)").address
+    assert "set XDG_CACHE_HOME" in caplog.text
+    assert not list(Path(__file__).parent.rglob("*.nbi"))

@@ -1,6 +1,7 @@
 """Numba, set up for kernels: what this CPU offers, and where compiled code is kept."""
 
 import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import Any, TypeVar, cast
 import numba
 from numba import extending
 from numba.core import codegen
+
+logger = logging.getLogger(__name__)
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -38,15 +41,16 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def compile_function(function: Callable[..., None], signature: Any) -> Any:
     """Machine code for `function`, from the disk cache if it is there."""
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_directory())
+    directory = _cache_directory()
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory or "")
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        return numba.cfunc(signature, cache=directory is not None, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = previous
 
 
 @cache
-def _cache_directory() -> Path:
+def _cache_directory() -> Path | None:
     # Numba notices a change to a function's own file, but not to the files that it calls into.
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parent.rglob("*.py")):
@@ -56,11 +60,10 @@ def _cache_directory() -> Path:
     try:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
-    except OSError:
-        return Path(_private_directory().name)
+    except OSError as error:
+        logger.warning(
+            "Kernels compile at every start, since %s cannot be written (%s): set XDG_CACHE_HOME",
+            *(directory, error.strerror),
+        )
+        return None
     return directory
-
-
-@cache
-def _private_directory() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="shoal-kernels-")
