@@ -53,5 +53,5 @@ def _triton_problem() -> str | None:
     try:
         import_module("triton")
     except ImportError as error:
-        return f"the cuda back end needs Triton ({error}); run pip install 'shoal[cuda]'"
+        return f"the cuda back end needs Triton ({error}); install Shoal with its `cuda` extra"
     return None

@@ -272,5 +272,5 @@ def test_missing_triton_falls_back_unless_it_was_asked_for(config, monkeypatch, 
     monkeypatch.setitem(sys.modules, "triton", None)
     assert create_backend(config, Group(), torch.float32).name == "reference"
     assert "FALLING BACK" in caplog.text
-    with pytest.raises(StartupError, match=r"needs Triton.*shoal\[cuda\]"):
+    with pytest.raises(StartupError, match=r"needs Triton.*`cuda` extra"):
         create_backend(replace(config, backend="cuda"), Group(), torch.float32)
