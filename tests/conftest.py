@@ -1,10 +1,13 @@
 import json
 import os
+import signal
 
 import pytest
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when it is first imported
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # or servers would inherit nohup's deafness
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
