@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= proto
 
-.PHONY: install run test test-gpu bench-gpu soak lint proto check-proto check-wheel
+.PHONY: install run test test-gpu bench-gpu soak lint proto check-proto check-wheel check-examples
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ soak: install
 
 check-wheel: install
 	.ci/check-wheel
+
+check-examples: install
+	$(BIN)/pytest tests/release/shell_examples.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -40,6 +41,18 @@ def server():
 
     with serve("--model-id", SMOLLM) as shared:
         yield shared
+
+
+@pytest.fixture
+def three_hosts():
+    from tests.e2e import namespaces
+
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(namespaces.hosts(3))
+        except namespaces.NotPermitted as error:
+            pytest.skip(f"network namespaces cannot be made here: {error}")
+        yield made
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ import pytest
 
 from shoal_launcher.lifetime import LINE_VARIABLE
 from shoal_proto import shard_pb2, shard_pb2_grpc
-from tests.e2e import namespaces
 from tests.e2e.faults import Faults, Stream, is_healthy
 from tests.e2e.harness import START_SECONDS, free_ports, start, wait_until
 
@@ -86,16 +85,6 @@ def test_shards_that_disagree_are_refused(run, tmp_path):
     assert router.wait_exit(START_SECONDS) == 1
     assert "disagree" in router.reason
     assert "float32" in router.reason and "bfloat16" in router.reason
-
-
-@pytest.fixture
-def three_hosts():
-    with contextlib.ExitStack() as stack:
-        try:
-            made = stack.enter_context(namespaces.hosts(3))
-        except namespaces.NotPermitted as error:
-            pytest.skip(f"network namespaces cannot be made here: {error}")
-        yield made
 
 
 def torchrun(host, shard_hosts):

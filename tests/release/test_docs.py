@@ -14,28 +14,18 @@ from shoal_launcher import cli
 from shoal_shard.models.architectures import ARCHITECTURES
 from shoal_shard.sampling import sampler
 from tests.e2e.harness import clean_environment
+from tests.release.pages import PAGES, ROOT, blocks, shell_commands
 from tests.shard.models.checkpoints import GROUPED, logits_of, make_config, make_model
 from tests.shard.models.running import assert_matches, load
 from tests.shard.support import Driver
 
-ROOT = Path(__file__).parents[2]
-PAGES = sorted(str(p.relative_to(ROOT)) for p in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
 
 def commands(program):
-    """Every shell command that runs the program, as (page, its words from the program on)."""
-    found = []
-    for page in PAGES:
-        for block in blocks(page, "sh"):
-            text = block.replace("\\\n", " ")
-            for line in re.findall(r"(?:[^\n'#]|'[^']*'|#.*)+", text):
-                words = shlex.split(line, comments=True)
-                if program in words and words[0] != "docker":
-                    found.append((page, words[words.index(program) :]))
+    """Every shell command that runs the program, as its words from the program on."""
+    found = [(page, shlex.split(command)) for page in PAGES for command in shell_commands(page)]
+    found = [
+        (page, w[w.index(program) :]) for page, w in found if program in w and w[0] != "docker"
+    ]
     assert found
     return [pytest.param(words, id=f"{page}: {' '.join(words[:2])}") for page, words in found]
 
@@ -61,7 +51,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("words", [*commands("shoal"), *commands("text-generation-launcher")])
 def test_commands_parse(words, tmp_path, monkeypatch):
-    """They are not run here, because many listen on fixed ports or name other hosts."""
+    """shell_examples.py runs them, which takes minutes."""
     monkeypatch.chdir(tmp_path)
     words = words[: words.index("<")] if "<" in words else words
     for word in words:
@@ -72,11 +62,6 @@ def test_commands_parse(words, tmp_path, monkeypatch):
     else:
         command, arguments = cli.text_generation_launcher, words[1:]
     assert command.make_context(words[0], arguments).args == []
-
-
-@pytest.mark.parametrize("words", commands("make"))
-def test_make_targets_exist(words):
-    assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")

@@ -1,0 +1,224 @@
+"""Runs the manual's shell commands as they are written: `make check-examples`.
+
+They listen on fixed ports and on every interface, so they run on pretend hosts. A page's commands
+are unpacked whole, so that none can be added without a place here.
+"""
+
+import contextlib
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shoal_launcher.lifetime import LINE_VARIABLE
+from shoal_launcher.models import resolve_model
+from shoal_launcher.options import DEFAULTS
+from tests.e2e.harness import SMOLLM, clean_environment, start, wait_until
+from tests.e2e.test_hosts import make_certificate
+from tests.release.pages import PAGES, ROOT, blocks, shell_commands
+from tests.shard.models.checkpoints import save_adapter
+
+pytestmark = pytest.mark.timeout(900)
+
+COMMANDS = {page: commands for page in PAGES if (commands := shell_commands(page))}
+# .ci/check-wheel installs Shoal. The others with a leading underscore need Docker or a GPU.
+MAKE_RUN, FIRST_CURL, _INSTALL, TGI_LAUNCHER, FIRST_BATCH = COMMANDS.pop("README.md")
+API_CALLS = COMMANDS.pop("docs/api.md")
+TEXT_BATCH, JSON_BATCH, TABLE_BATCH = COMMANDS.pop("docs/batch.md")
+BENCH, RACE, SWEEP = COMMANDS.pop("docs/bench.md")
+CONTINUE, ASK, SUMMARISE, CHAT = COMMANDS.pop("docs/client.md")
+TLS, EXPORT, TORCHRUN, ROUTER, _DOCKER_BUILD, _DOCKER_RUN = COMMANDS.pop("docs/deployment.md")
+_CUDA_INSTALL, _GPU_SERVE = COMMANDS.pop("docs/gpu.md")
+[LORA] = COMMANDS.pop("docs/models.md")
+[TRACES] = COMMANDS.pop("docs/observability.md")
+[PEER_RACE] = COMMANDS.pop("docs/performance.md")
+
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+FRANCE = "The capital of France is"
+# Prints what it is sent.
+COLLECTOR = """
+import concurrent.futures, grpc
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb, trace_service_pb2_grpc
+
+class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    def Export(self, request, context):
+        print(request, flush=True)
+        return pb.ExportTraceServiceResponse()
+
+server = grpc.server(concurrent.futures.ThreadPoolExecutor())
+trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), server)
+server.add_insecure_port("127.0.0.1:4317")
+server.start()
+print("listening", flush=True)
+server.wait_for_termination()
+"""
+
+
+class Terminal:
+    """A shell on a pretend host, in a folder, with Shoal installed and its models downloaded."""
+
+    def __init__(self, host, folder, stack):
+        self.host, self.folder, self._stack = host, folder, stack
+        path = f"{Path(sys.executable).parent}:{clean_environment()['PATH']}"
+        self.env = {"PATH": path, "HF_HUB_OFFLINE": 1, "NO_PROXY": "*", "no_proxy": "*"}
+
+    def _bash(self, command):
+        return [*self.host.enter, "env", "-C", str(self.folder), "bash", "-c", command]
+
+    def run(self, command, stdin=""):
+        environment = clean_environment(self.env)
+        done = subprocess.run(
+            self._bash(command), input=stdin, text=True, capture_output=True, env=environment
+        )
+        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def start(self, command):
+        return self._stack.enter_context(start(program=self._bash(command), env=self.env))
+
+    def serve(self, command):
+        return self.start(command).wait_ready()
+
+    def generate(self, url, curl_flags="", **parameters):
+        body = json.dumps({"inputs": FRANCE, "parameters": {"max_new_tokens": 8} | parameters})
+        curl = f"curl -sSf {curl_flags} {url}/generate -H 'Content-Type: application/json'"
+        return json.loads(self.run(f"{curl} -d {shlex.quote(body)}"))["generated_text"]
+
+    def answers(self, command):
+        """The rows that a batch command writes."""
+        self.run(command)
+        output = self.folder / "answers.jsonl"
+        rows = [json.loads(line) for line in output.read_text().splitlines()]
+        output.unlink()
+        return rows
+
+
+@pytest.fixture
+def terminals(three_hosts, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield [Terminal(host, tmp_path, stack) for host in three_hosts]
+
+
+@pytest.fixture
+def terminal(terminals):
+    return terminals[0]
+
+
+def download(model_id):
+    return resolve_model(replace(DEFAULTS, model_id=model_id)).model_path
+
+
+def test_every_page_is_here():
+    assert not COMMANDS
+
+
+def test_the_default_server_and_its_clients(terminal, tmp_path):
+    download(SMOLLM)
+    terminal.serve(f"unset ARGS MAKEFLAGS; cd {shlex.quote(str(ROOT))} && {MAKE_RUN}")
+    assert "Paris" in terminal.run(FIRST_CURL)
+    for command in API_CALLS:
+        if not command.startswith("grpcurl") or shutil.which("grpcurl"):
+            assert re.search('(text|content)": ?"[^"]', terminal.run(command))
+
+    (tmp_path / "notes.txt").write_text("The boat leaves at six. Bring a net.")
+    for command in (CONTINUE, ASK, SUMMARISE):
+        assert len(terminal.run(command).split()) > 3
+    assert "Paris" in terminal.run(CHAT, stdin="What is the capital of France?\n/exit\n")
+
+    (tmp_path / "prompts.txt").write_text(f"{FRANCE}\nOne, two,\n")
+    for command, limit in ((FIRST_BATCH, 256), (TEXT_BATCH, 100)):
+        rows = terminal.answers(command)
+        assert len(rows) == 2 and "Paris" in rows[0]["generated_text"]
+        assert max(row["generated_tokens"] for row in rows) == limit
+    (tmp_path / "prompts.jsonl").write_text(blocks("docs/batch.md", "json")[0])
+    rows = terminal.answers(JSON_BATCH.replace("host:", "127.0.0.1:"))
+    assert [row["id"] for row in rows] == ["a", "row-2", "row-3", "d"]
+
+
+def test_a_batch_with_a_server_of_its_own(terminal, tmp_path):
+    download(SMOLLM)
+    (tmp_path / "reviews.csv").write_text('id,review\n7,"The rod is light, and it casts far."\n')
+    [row] = terminal.answers(TABLE_BATCH)
+    assert row["id"] == "7" and row["generated_text"]
+
+
+def test_tgis_launcher(terminals):
+    download("openai-community/gpt2")
+    server, client, _ = terminals
+    server.serve(TGI_LAUNCHER)
+    assert client.generate(f"{server.host.address}:8080").startswith(" the capital of the French")
+
+
+def test_tls_and_an_api_key(terminal, tmp_path):
+    download(LARGE)
+    for made, name in zip(make_certificate(tmp_path, "a"), ("cert.pem", "key.pem"), strict=True):
+        made.rename(tmp_path / name)
+    (tmp_path / "key.txt").write_text("herring\n")
+    terminal.serve(TLS)
+    url, trust = "https://127.0.0.1:8080", "--cacert cert.pem"
+    assert "Paris" in terminal.generate(url, f"{trust} -H 'Authorization: Bearer herring'")
+    with pytest.raises(AssertionError, match="401"):
+        terminal.generate(url, trust)
+    flags = "--server 127.0.0.1:8081 --tls-ca cert.pem --api-key herring --max-new-tokens 2"
+    assert "Paris" in terminal.run(f"shoal generate '{FRANCE}' {flags}")
+
+
+def test_several_hosts(terminals, tmp_path):
+    download(LARGE)
+    (tmp_path / "secret.txt").write_text("herring\n")
+    front, *shard_hosts = terminals
+    for number, each in zip((3, 1, 2), terminals, strict=True):
+        each.host.run(f"ip address add 10.0.0.{number}/24 dev eth0")
+    for rank, each in enumerate(shard_hosts):
+        each.env["GLOO_SOCKET_IFNAME"] = "eth0"  # a pretend host's name does not resolve
+        command = TORCHRUN.replace("--node-rank 0", f"--node-rank {rank}")
+        each.start(f"unset {LINE_VARIABLE}; {EXPORT}; {command}")
+    front.serve(f"{EXPORT}; {ROUTER}")
+    info = json.loads(front.run("curl -sSf 127.0.0.1:3000/info"))
+    assert (info["model_id"], info["num_shards"]) == (LARGE, 4)
+    assert "Paris" in shard_hosts[0].generate("10.0.0.3:3000")
+
+
+def test_lora(terminal, tmp_path):
+    folder = download("distilbert/distilgpt2")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    models = {None: AutoModelForCausalLM.from_pretrained(folder).eval()}
+    for seed, name in enumerate(("sea", "land")):
+        options = {"target_modules": "all-linear", "lora_alpha": 64}
+        models[name] = save_adapter(models[None], tmp_path / "adapters" / name, seed, **options)
+    terminal.serve(LORA)
+    prompt, texts = tokenizer(FRANCE, return_tensors="pt"), set()
+    for name, model in models.items():
+        with torch.no_grad():
+            expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0, -8:])
+        assert terminal.generate("127.0.0.1:3000", adapter_id=name) == expected
+        texts.add(expected)
+    assert len(texts) == 3
+
+
+def test_traces(terminal):
+    download(SMOLLM)
+    collector = terminal.start(f"python -c {shlex.quote(COLLECTOR)}")
+    terminal.serve(TRACES)
+    wait_until(lambda: "listening" in collector.logs)
+    terminal.generate("127.0.0.1:3000")
+    wait_until(lambda: 'name: "POST /generate"' in collector.logs)
+    assert 'string_value: "shoal"' in collector.logs
+
+
+def test_benchmarks(terminal, tiny_llama, tmp_path):
+    """A tiny model stands in for every server, stretched because it takes a token for each byte."""
+    tiny = f"shoal serve --model-id {tiny_llama} --rope-factor 2 --threads 1 --grpc-port 0 --port"
+    for server in [terminal.start(f"{tiny} {port}") for port in (3000, 8080, 8101, 8102)]:
+        server.wait_ready()
+    for command, rows in ((BENCH, 4), (RACE, 8), (PEER_RACE, 12), (SWEEP, 4)):
+        assert len(terminal.run(command).splitlines()) == 2 + rows
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
