@@ -55,6 +55,15 @@ def test_linear(cpu, one_thread, dtype, rows, outputs, inputs):
         assert torch.equal(one_thread.linear(x[row : row + 1], matrix)[0], together[row])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("inputs", [3, 8, 9, 10, 11])
+def test_every_height_of_tile_and_depth_of_loop_gives_a_row_the_same_bits(cpu, dtype, inputs):
+    matrix, x = cpu.matrix(torch.randn(40, inputs).to(dtype), None), torch.randn(60, inputs)
+    alone = torch.cat([cpu.linear(row[None], matrix) for row in x])
+    for rows in range(2, len(x) + 1):
+        assert torch.equal(cpu.linear(x[:rows], matrix), alone[:rows])
+
+
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
 def test_int8_linear_is_the_product_of_the_rounded_values(rows, outputs, inputs):
     backend = make_backend("cpu", quantize="int8", threads=2)

@@ -19,6 +19,7 @@ sum. One instruction sums DOT products: four of bytes where the CPU has it, else
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -45,6 +46,8 @@ UNIT_BYTES = 4 * LANES
 STEP_UNITS = (2, 1, 1, GROUP // 2 + 1)
 STREAMS = 8 if LANES == 16 else 4  # see packing.py; the fastest on Ice Lake, and on Zen 3
 TALLEST = (12, 12, 12, 6) if REGISTERS == 32 else (6, 6, 6, 4)  # rows in one tile
+_UNROLL = 4
+_SHORTEST_UNROLLED = 9  # rows are split evenly, so no tile of four or more is shorter
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -53,10 +56,28 @@ _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _BYTES = ir.VectorType(ir.IntType(8), 2 * LANES)
 
 _Unit = Callable[[int], Any]  # emits the address of one of a step's units
+_Sums = list[list[Any]]  # a tile's running totals, by row and then by half of the panel
+
+
+class _Operands(NamedTuple):
+    """Those of `multiply`, for one tile."""
+
+    x: Any
+    x_stride: Any
+    panel: Any
+    offsets: Any
+    steps: Any
+    start: Any
+    start_stride: Any
+    out: Any
+    out_stride: Any
+    ahead: Any
+    ahead_offsets: Any
+    slowdown: Any
 
 
 class _Emitter(NamedTuple):
-    """Emits one depth step. `sums[row][half]` are the tile's running totals."""
+    """Emits a tile: a loop of depth steps."""
 
     builder: Any
     format: int
@@ -64,6 +85,9 @@ class _Emitter(NamedTuple):
     def read(self, pointer: Any, index: int, kind: Any) -> Any:
         typed = self.builder.bitcast(pointer, kind.as_pointer())
         return self.builder.load(self.builder.gep(typed, [I64(index)]), align=1, typ=kind)
+
+    def at(self, pointer: Any, index: Any, stride: Any) -> Any:
+        return self.builder.gep(pointer, [self.builder.mul(index, stride)])
 
     def spread(self, pointer: Any, index: int, kind: Any) -> Any:
         return broadcast(self.builder, self.read(pointer, index, kind), LANES)
@@ -74,11 +98,13 @@ class _Emitter(NamedTuple):
         self.builder.store(self.pin(result), total)
 
     def pin(self, value: Any) -> Any:
-        """An empty instruction, or LLVM reorders a tile until it overflows 16 registers."""
-        if LANES != 8:
-            return value
+        """An empty instruction, or LLVM reorders a tile until it overflows the registers."""
+        return self.hide(value, "v" if LANES == 16 else "x") if LANES >= 8 else value
+
+    def hide(self, value: Any, register: str) -> Any:
+        """The same value, in an x86 register of this class, with nothing known about it."""
         kind = ir.FunctionType(value.type, [value.type])
-        return self.builder.asm(kind, "", "=x,0", [value], side_effect=True)
+        return self.builder.asm(kind, "", f"={register},0", [value], side_effect=True)
 
     def halves(self, unit: Any) -> list[Any]:
         return [self.builder.fpext(self.read(unit, half, _HALVES), _FLOATS) for half in (0, 1)]
@@ -94,14 +120,14 @@ class _Emitter(NamedTuple):
         high = builder.and_(words, _INTS([-(1 << 16)] * LANES))
         return [builder.bitcast(half, _FLOATS) for half in (low, high)]
 
-    def float_step(self, rows: list[Any], unit: _Unit, sums: list[list[Any]]) -> None:
+    def float_step(self, rows: list[Any], unit: _Unit, sums: _Sums) -> None:
         weights = self.weights(unit)
         for row, totals in zip(rows, sums, strict=True):
             value = self.spread(row, 0, ir.FloatType())
             for total, weight in zip(totals, weights, strict=True):
                 self.accumulate(total, value, weight)
 
-    def int8_step(self, rows: list[Any], unit: _Unit, sums: list[list[Any]]) -> None:
+    def int8_step(self, rows: list[Any], unit: _Unit, sums: _Sums) -> None:
         builder, words = self.builder, GROUP // DOT
         dots = [[self.spread(row, words + 1, I32) if OFFSET else _INTS(None)] * 2 for row in rows]
         for word in range(words):
@@ -139,38 +165,64 @@ class _Emitter(NamedTuple):
         )
         return builder.add(total, builder.add(even, odd))
 
-    def tile(self, height: int, args: Any) -> None:
-        x, x_stride, panel, offsets, steps, start, start_stride, out, out_stride = args[:9]
-        ahead, ahead_offsets, slowdown = args[9:]
+    def tile(self, height: int, args: _Operands) -> None:
         builder = self.builder
-
-        def at(pointer: Any, index: Any, stride: Any) -> Any:
-            return builder.gep(pointer, [builder.mul(index, stride)])
-
-        starts = [at(start, I64(row), start_stride) for row in range(height)]
+        starts = [self.at(args.start, I64(row), args.start_stride) for row in range(height)]
         sums = [
             [cgutils.alloca_once_value(builder, self.read(row, half, _FLOATS)) for half in (0, 1)]
             for row in starts
         ]
-        rows = [at(x, I64(row), x_stride) for row in range(height)]
-        emit_step = self.int8_step if self.format == INT8 else self.float_step
-        words, units = I64(GROUP_WORDS if self.format == INT8 else 1), I64(STEP_UNITS[self.format])
-        with cgutils.for_range(builder, steps) as loop:
-            now = at(offsets, loop.index, units)
-            soon = at(ahead_offsets, builder.lshr(loop.index, slowdown), units)
-
-            def unit(index: int) -> Any:
-                if index * UNIT_BYTES % 64 == 0:  # once for each cache line of a step
-                    wanted = builder.gep(ahead, [self.read(soon, index, I64)])
-                    hint = [wanted, I32(0), I32(2), I32(1)]
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), hint)
-                return builder.gep(panel, [self.read(now, index, I64)])
-
-            emit_step([at(row, loop.index, words) for row in rows], unit, sums)
+        done = I64(0)
+        # Unrolled steps share one prefetch, which is enough where _UNROLL tiles take turns at it.
+        if self.is_crowded(height) and height >= _SHORTEST_UNROLLED:
+            turns = builder.shl(I64(1), args.slowdown)
+            enough = builder.icmp_signed(">=", turns, I64(_UNROLL))
+            done = builder.select(enough, builder.and_(args.steps, I64(-_UNROLL)), done)
+            self.loop(args, sums, I64(0), done, _UNROLL)
+        self.loop(args, sums, done, args.steps, 1)
         for row, totals in enumerate(sums):
-            target = builder.bitcast(at(out, I64(row), out_stride), _FLOATS.as_pointer())
+            target = self.at(args.out, I64(row), args.out_stride)
+            target = builder.bitcast(target, _FLOATS.as_pointer())
             for half, total in enumerate(totals):
                 builder.store(builder.load(total), builder.gep(target, [I64(half)]), align=4)
+
+    def is_crowded(self, height: int) -> bool:
+        """Whether a tile has too many rows to address one by one, or to share L1 with its panel."""
+        return LANES == 16 and self.format != INT8 and height > 6
+
+    def loop(self, args: _Operands, sums: _Sums, first: Any, end: Any, unroll: int) -> None:
+        builder, crowded = self.builder, self.is_crowded(len(sums))
+        emit_step = self.int8_step if self.format == INT8 else self.float_step
+        words, units = GROUP_WORDS if self.format == INT8 else 1, STEP_UNITS[self.format]
+
+        def unit(step: int, index: int) -> Any:
+            address = builder.gep(args.panel, [self.read(now, step * units + index, I64)])
+            if index * UNIT_BYTES % 64 == 0:  # once for each cache line of a step
+                if step == 0:
+                    self.prefetch(args.ahead, self.read(soon, index, I64), level=2)
+                if crowded:
+                    self.prefetch(address, I64(64), level=1)  # the next line of its stream
+            return address
+
+        with cgutils.for_range_slice(builder, first, end, I64(unroll)) as (index, _):
+            now = self.at(args.offsets, index, I64(units))
+            soon = self.at(args.ahead_offsets, builder.lshr(index, args.slowdown), I64(units))
+            x = self.at(args.x, index, I64(words))
+            rows = self.row_addresses(x, args.x_stride, len(sums))
+            for step in range(unroll):
+                cells = [builder.gep(row, [I64(step * words)]) for row in rows]
+                emit_step(cells, partial(unit, step), sums)
+
+    def row_addresses(self, x: Any, stride: Any, height: int) -> list[Any]:
+        if not self.is_crowded(height):
+            return [self.at(x, I64(row), stride) for row in range(height)]
+        # Hidden from LLVM, which would otherwise spend an addition on every row of every step.
+        bases = [self.hide(self.at(x, I64(row), stride), "r") for row in range(0, height, 4)]
+        return [self.at(bases[row // 4], I64(row % 4), stride) for row in range(height)]
+
+    def prefetch(self, pointer: Any, offset: Any, level: int) -> None:
+        hint = [self.builder.gep(pointer, [offset]), I32(0), I32(4 - level), I32(1)]
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), hint)
 
 
 def _multiplier(format: int) -> Callable[..., None]:
@@ -182,7 +234,8 @@ def _multiplier(format: int) -> Callable[..., None]:
         for height in range(1, tallest + 1):
             builder.position_at_end(builder.append_basic_block())
             cases.add_case(I64(height), builder.block)
-            _Emitter(builder, format).tile(height, cgutils.unpack_tuple(builder, args[1]))
+            operands = _Operands(*cgutils.unpack_tuple(builder, args[1]))
+            _Emitter(builder, format).tile(height, operands)
             builder.branch(done)
         builder.position_at_end(done)
 
