@@ -231,8 +231,10 @@ def _attend_span(op: Attention, tile: _Tile, low: int, high: int, end: int) -> N
             panel = keys + column * item, op.key_offsets
             ahead = values + column * padded * item, op.page_offsets
             _multiply(op, tile.size, queries, panel, op.head_size, zeros, scores, ahead)
-    for query in range(tile.size):
-        _soften(op, tile, query, low, high)
+    length = (high - low + WIDTH - 1) // WIDTH * WIDTH
+    _cap_and_mask(op, tile, low, length)
+    _raise_peaks(op, tile, length)
+    _weigh(tile, length)
     units = PANEL * item // UNIT_BYTES * BLOCK
     for first in range(low, high, BLOCK):
         values = _page(op, tile, first, padded)
@@ -266,33 +268,53 @@ def _multiply(
         multiply_float32(rows, x, panel, steps, start, out, ahead)
 
 
+# The softmax takes every query through each stage in turn. A stage of one query is mostly waiting
+# for its own results, and short enough that the processor overlaps it with the next query's.
+
+
 @jit
-def _soften(op: Attention, tile: _Tile, query: int, low: int, high: int) -> None:
-    """Turns one query's scores into weights, and rescales what earlier spans gave it."""
-    scores, position = tile.scores + query * _SCORES, tile.first_position + query // tile.heads
-    length = (high - low + WIDTH - 1) // WIDTH * WIDTH
+def _cap_and_mask(op: Attention, tile: _Tile, low: int, length: int) -> None:
     if op.soft_cap:
+        for query in range(tile.size):
+            for i in range(query * _SCORES, query * _SCORES + length, WIDTH):
+                capped = tanh(load(tile.scores + i, WIDTH, 0.0)) * (op.soft_cap * LOG2_E)
+                store(tile.scores + i, WIDTH, capped)
+    in_the_past = low + length <= tile.first_position + 1
+    in_every_window = tile.first_position + tile.size <= low + op.window
+    if in_the_past and in_every_window:
+        return
+    for query in range(tile.size):
+        scores, position = tile.scores + query * _SCORES, tile.first_position + query // tile.heads
+        for i in range(min(length, position + 1 - op.window - low)):
+            scores[i] = -math.inf
+        for i in range(max(0, position + 1 - low), length):
+            scores[i] = -math.inf
+
+
+@jit
+def _raise_peaks(op: Attention, tile: _Tile, length: int) -> None:
+    """Where a query has a new highest score, rescales what earlier spans gave it."""
+    for query in range(tile.size):
+        scores, peaks = tile.scores + query * _SCORES, splat(tile.peaks[query])
         for i in range(0, length, WIDTH):
-            store(scores + i, WIDTH, tanh(load(scores + i, WIDTH, 0.0)) * (op.soft_cap * LOG2_E))
-    for i in range(min(length, position + 1 - op.window - low)):
-        scores[i] = -math.inf
-    for i in range(max(0, position + 1 - low), length):
-        scores[i] = -math.inf
+            peaks = maximum(peaks, load(scores + i, WIDTH, 0.0))
+        peak = largest(peaks)
+        if peak > tile.peaks[query]:
+            decay = exp2(splat(tile.peaks[query] - peak))
+            outputs = tile.outputs + query * op.padded_size
+            for i in range(0, op.head_size, WIDTH):
+                store(outputs + i, WIDTH, load(outputs + i, WIDTH, 0.0) * decay)
+            tile.peaks[query] = peak
+            tile.totals[query] *= largest(decay)
 
-    peaks = splat(tile.peaks[query])
-    for i in range(0, length, WIDTH):
-        peaks = maximum(peaks, load(scores + i, WIDTH, 0.0))
-    peak, sums = largest(peaks), splat(0.0)
-    for i in range(0, length, WIDTH):
-        weights = exp2(load(scores + i, WIDTH, 0.0) - peak)
-        store(scores + i, WIDTH, weights)
-        sums = sums + weights
 
-    if peak > tile.peaks[query]:
-        decay = exp2(splat(tile.peaks[query] - peak))
-        outputs = tile.outputs + query * op.padded_size
-        for i in range(0, op.head_size, WIDTH):
-            store(outputs + i, WIDTH, load(outputs + i, WIDTH, 0.0) * decay)
-        tile.peaks[query] = peak
-        tile.totals[query] *= largest(decay)
-    tile.totals[query] += total(sums)
+@jit
+def _weigh(tile: _Tile, length: int) -> None:
+    """Turns scores into weights."""
+    for query in range(tile.size):
+        scores, peak, sums = tile.scores + query * _SCORES, tile.peaks[query], splat(0.0)
+        for i in range(0, length, WIDTH):
+            weights = exp2(load(scores + i, WIDTH, 0.0) - peak)
+            store(scores + i, WIDTH, weights)
+            sums = sums + weights
+        tile.totals[query] += total(sums)
