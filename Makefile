@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= proto
 
-.PHONY: install run test test-gpu bench-gpu soak lint proto check-proto check-wheel check-examples
+.PHONY: install run test test-gpu bench-gpu soak lint proto check-proto check-wheel check-examples check-oldest
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ check-wheel: install
 
 check-examples: install
 	$(BIN)/pytest tests/release/shell_examples.py $(ARGS)
+
+check-oldest:
+	.ci/check-oldest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
