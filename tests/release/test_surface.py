@@ -53,3 +53,7 @@ def test_a_renamed_argument_is_a_break():
         surface.class_lines("Client", Renamed)
     )
     assert "Client.generate takes prompt at 0" in broken
+
+
+def test_the_schema_promises_no_error_of_fastapis_own_shape():
+    assert "HTTPValidationError" not in str(create_api().openapi())

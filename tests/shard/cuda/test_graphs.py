@@ -135,6 +135,7 @@ def test_a_capture_always_ends(monkeypatch, broken):
     for name in ("Stream", "stream", "synchronize", "empty_cache", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end := mock.Mock(), raising=False)
     graph = mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
     work = mock.Mock(side_effect=KeyError if broken else None)
@@ -148,4 +149,5 @@ def test_a_capture_always_ends(monkeypatch, broken):
         mock.call.capture_begin(pool, capture_error_mode="thread_local"),
         mock.call.capture_end(),
     ]
+    assert end.mock_calls == [mock.call(0, pool)] * broken
     torch.cuda.stream.return_value.__exit__.assert_called_once()

@@ -36,7 +36,11 @@ async def list_models(service: CurrentService) -> ModelList:
     }
 
 
-@router.get("/v1/models/{model:path}", responses={404: {"model": OpenAIErrorBody}})
+# Naming the default keeps FastAPI from listing a 422 of its own shape, which no route sends.
+@router.get(
+    "/v1/models/{model:path}",
+    responses={status: {"model": OpenAIErrorBody} for status in (404, "default")},
+)
 async def get_model(model: str, service: CurrentService) -> Model:
     """One entry of `/v1/models`."""
     for entry in (await list_models(service))["data"]:
