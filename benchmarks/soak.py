@@ -10,16 +10,17 @@ import random
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import click
 import psutil
 
-from benchmarks.soak_traffic import MAX_TOTAL_TOKENS, WEIGHTS, Answer, connect
+from benchmarks.soak_traffic import KV_TOKENS, MAX_TOTAL_TOKENS, WEIGHTS, Answer, connect, crowd
 from shoal import OverloadedError
 from tests.e2e.harness import SMOLLM, Command, serve
 
-CLIENTS, PLACES, KV_TOKENS = 20, 16, 1024
+CLIENTS, PLACES = 20, 16
 ROUND_SECONDS, FEWEST_ROUNDS = 60, 4
 HUNG_SECONDS = 120
 SETTLE_SECONDS = 10
@@ -60,24 +61,28 @@ class Soak:
             print(f"FAULT: {complaint}", flush=True)
 
     async def run_round(self, seconds: float) -> None:
+        async def call(kind: Callable[..., Awaitable[list[Answer]]], rng: random.Random) -> None:
+            try:
+                answers = await asyncio.wait_for(kind(clients, rng), HUNG_SECONDS)
+            except OverloadedError:
+                self.ended["overloaded"] += 1
+                await asyncio.sleep(rng.uniform(0.5, 2))
+            except Exception as error:
+                self.expect(False, f"{kind.__name__}: {error!r}")
+            else:
+                self.ended[kind.__name__] += 1
+                self.answers[kind.__name__] += answers
+
         async def client(rng: random.Random) -> None:
+            await asyncio.sleep(0.5)  # the crowd gets in first
             while time.monotonic() < end and not self.faults:
-                [kind] = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
-                try:
-                    answers = await asyncio.wait_for(kind(clients, rng), HUNG_SECONDS)
-                except OverloadedError:
-                    self.ended["overloaded"] += 1
-                    await asyncio.sleep(rng.uniform(0.5, 2))
-                except Exception as error:
-                    self.expect(False, f"{kind.__name__}: {error!r}")
-                else:
-                    self.ended[kind.__name__] += 1
-                    self.answers[kind.__name__] += answers
+                await call(*rng.choices(list(WEIGHTS), list(WEIGHTS.values())), rng)
 
         end = time.monotonic() + seconds
         async with connect(self.server) as clients:
             await asyncio.gather(
-                *(client(random.Random(self.rng.random())) for _ in range(CLIENTS))
+                call(crowd, random.Random(self.rng.random())),
+                *(client(random.Random(self.rng.random())) for _ in range(CLIENTS)),
             )
             self.request_ids += clients.request_ids
 

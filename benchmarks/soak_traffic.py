@@ -14,7 +14,7 @@ from shoal import AsyncClient, DeadlineError, InvalidRequestError, OverloadedErr
 from tests.e2e.harness import Command
 from tests.e2e.traffic import PASSAGE
 
-MAX_TOTAL_TOKENS = 640
+MAX_TOTAL_TOKENS, KV_TOKENS = 640, 1024
 _WORDS = PASSAGE.split()
 _SCHEMA = {
     "type": "object",
@@ -185,10 +185,18 @@ async def long_prompt(clients: Clients, rng: random.Random) -> list[Answer]:
 
 
 async def long_answer(clients: Clients, rng: random.Random) -> list[Answer]:
-    """Several of these outgrow the cache, and so are preempted."""
     prompt, parameters = _case(rng)
     parameters |= {"max_new_tokens": rng.randint(100, 160), "ignore_eos": True, "stop": []}
     return await _answer(rng.choice([_tgi_stream, _grpc_stream]), clients, prompt, parameters)
+
+
+async def crowd(clients: Clients, rng: random.Random) -> list[Answer]:
+    """Short prompts that start together and outgrow the cache, so that some are preempted."""
+    endless = {"max_new_tokens": KV_TOKENS // 6, "ignore_eos": True, "temperature": 1.1}
+    cases = [(rng.choice(_WORDS), endless | {"seed": rng.getrandbits(48)}) for _ in range(8)]
+    bodies = [_tgi_body(*case) for case in cases]
+    async with clients.post("/generate_batch", {"requests": bodies}) as response:
+        return _list_answers(cases, (await response.json())["results"])
 
 
 async def grammar(clients: Clients, rng: random.Random) -> list[Answer]:
@@ -208,6 +216,10 @@ async def many(clients: Clients, rng: random.Random) -> list[Answer]:
     async with clients.post("/generate_batch", {"requests": bodies}) as response:
         results = (await response.json())["results"]
     require(results.pop(bad).get("error_type") == "validation", "a list's bad item was answered")
+    return _list_answers(cases, results)
+
+
+def _list_answers(cases: list[tuple[str, dict[str, Any]]], results: list[Any]) -> list[Answer]:
     pairs = zip(cases, results, strict=True)
     return [Answer(_tgi_whole, *case, _tgi_content(result)) for case, result in pairs]
 
