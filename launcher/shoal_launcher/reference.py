@@ -20,7 +20,7 @@ Each flag has an environment variable: its name in upper case with underscores, 
 Those that neither TGI nor torchrun has begin with `SHOAL_`, and their rows say so.
 The command line wins. A switch takes `true` or `false` from the environment. A list takes commas,
 or the flag repeated. Give secrets through the environment, since `ps` shows command lines.
-A port variable that holds a URL is ignored: Kubernetes sets those for its services.
+A port variable such as `tcp://10.96.0.7:81` is ignored: Kubernetes sets those for its services.
 """
 
 OTHER_VARIABLES = {
