@@ -22,9 +22,11 @@ from tests.shard.support import Driver
 
 def commands(program):
     """Every shell command that runs the program, as its words from the program on."""
-    found = [(page, shlex.split(command)) for page in PAGES for command in shell_commands(page)]
     found = [
-        (page, w[w.index(program) :]) for page, w in found if program in w and w[0] != "docker"
+        (page, words[words.index(program) :])
+        for page in PAGES
+        for words in map(shlex.split, shell_commands(page))
+        if program in words and words[0] != "docker"
     ]
     assert found
     return [pytest.param(words, id=f"{page}: {' '.join(words[:2])}") for page, words in found]
@@ -62,6 +64,11 @@ def test_commands_parse(words, tmp_path, monkeypatch):
     else:
         command, arguments = cli.text_generation_launcher, words[1:]
     assert command.make_context(words[0], arguments).args == []
+
+
+@pytest.mark.parametrize("words", commands("make"))
+def test_make_targets_exist(words):
+    assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
