@@ -17,6 +17,7 @@ import shoal
 from shoal import Request, _connection
 from shoal._window import LOOKAHEAD
 from shoal_proto import generation_pb2 as pb
+from tests import loops
 from tests.client.stand_in import hold, serve
 from tests.e2e.harness import wait_until
 
@@ -24,8 +25,8 @@ from tests.e2e.harness import wait_until
 class Blocking:
     """An AsyncClient that is called like a Client, so that each test covers both."""
 
-    def __init__(self, runner, client):
-        self._runner, self._client = runner, client
+    def __init__(self, client):
+        self._client = client
 
     def __getattr__(self, name):
         def call(*arguments, **keywords):
@@ -35,7 +36,7 @@ class Blocking:
         return call
 
     def _run(self, awaitable):
-        return self._runner.get_loop().run_until_complete(awaitable)
+        return loops.lasting(asyncio.new_event_loop).run_until_complete(awaitable)
 
     def _iterate(self, generator):
         try:
@@ -49,18 +50,17 @@ class Blocking:
 @pytest.fixture(params=["sync", "async"])
 def connect(request):
     clients = []
-    with asyncio.Runner() as runner:
 
-        def make(address, **options):
-            if request.param == "sync":
-                clients.append(shoal.Client(address, **options))
-            else:
-                clients.append(Blocking(runner, shoal.AsyncClient(address, **options)))
-            return clients[-1]
+    def make(address, **options):
+        if request.param == "sync":
+            clients.append(shoal.Client(address, **options))
+        else:
+            clients.append(Blocking(shoal.AsyncClient(address, **options)))
+        return clients[-1]
 
-        yield make
-        for client in clients:
-            client.close()
+    yield make
+    for client in clients:
+        client.close()
 
 
 @pytest.fixture
@@ -242,7 +242,7 @@ def test_an_async_source_may_wait_for_the_answers(stand_in):
             async for response in client.generate_many(prompts()):
                 asked.put_nowait(response.text + "a")
 
-    asyncio.run(asyncio.wait_for(converse(), 20))
+    loops.run(converse())
     assert stand_in.prompts == ["a", "Aa", "AAa"]
 
 
@@ -256,7 +256,7 @@ def test_closing_the_async_client_fails_its_calls_and_cancels_no_task(stand_in):
             await call
 
     stand_in.before = lambda prompt, context: hold(context)
-    asyncio.run(asyncio.wait_for(close_during_a_call(), 20))
+    loops.run(close_during_a_call())
 
 
 def test_timeout(connect, stand_in):

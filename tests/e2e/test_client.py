@@ -1,6 +1,5 @@
 """The Python client and the client commands, against a real server."""
 
-import asyncio
 import json
 import re
 import subprocess
@@ -11,6 +10,7 @@ from click.testing import CliRunner
 from shoal import AsyncClient, Client, InvalidRequestError, Request
 from shoal_launcher.child import shoal_command
 from shoal_launcher.cli import shoal
+from tests import loops
 from tests.e2e.harness import clean_environment, wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -33,7 +33,7 @@ def test_every_way_to_ask_gives_the_same_answer(server, client):
         async with AsyncClient(server.grpc_address) as other:
             return await other.chat(QUESTION, temperature=0, max_new_tokens=8)
 
-    text = asyncio.run(ask()).text
+    text = loops.run(ask()).text
     assert "Paris" in text
     chunks = client.stream(QUESTION, temperature=0, max_new_tokens=8)
     assert "".join(chunk.text for chunk in chunks) == text

@@ -1,26 +1,6 @@
 import asyncio
-import functools
-
-import uvloop
 
 from shoal_router.request import Request
-
-
-def on_loop(test):
-    """Runs an async test on the loop that the router uses, and fails it on any stray exception."""
-
-    async def main(*args, **kwargs):
-        strays = []
-        asyncio.get_running_loop().set_exception_handler(lambda _, context: strays.append(context))
-        async with asyncio.timeout(60):
-            await test(*args, **kwargs)
-        assert not strays
-
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        uvloop.run(main(*args, **kwargs))
-
-    return run
 
 
 async def until(condition):

@@ -9,6 +9,7 @@ from shoal_router import generation as generation_module
 from shoal_router.errors import GenerationFailed, InvalidRequest, Overloaded, Unavailable
 from shoal_router.request import FinishReason, Grammar
 from tests.conftest import save_byte_tokenizer
+from tests.loops import on_loop
 from tests.router.pretend_model import (
     EOS,
     LETTERS,
@@ -18,7 +19,7 @@ from tests.router.pretend_model import (
     logprob_of,
 )
 from tests.router.pretend_shard import PretendShard, pretend_engine, reciting
-from tests.router.support import begin, generate, ids_of, metric, on_loop, prepare, text_of, until
+from tests.router.support import begin, generate, ids_of, metric, prepare, text_of, until
 
 PIPELINES = [
     {"steps_in_flight": 1},

@@ -7,9 +7,10 @@ from shoal_router.engine import Engine
 from shoal_router.errors import RouterError, Unavailable
 from shoal_router.shards.deadline import Deadline
 from tests.e2e.test_hosts import make_certificate
+from tests.loops import on_loop
 from tests.router.pretend_model import LETTERS, expected_output
 from tests.router.pretend_shard import PretendShard, pretend_config, pretend_engine
-from tests.router.support import begin, generate, ids_of, metric, on_loop, until
+from tests.router.support import begin, generate, ids_of, metric, until
 
 ABORTED = grpc.StatusCode.ABORTED
 PROMPT = LETTERS[:10]

@@ -8,8 +8,9 @@ from shoal_router.errors import InvalidRequest, RouterError
 from shoal_router.request import Grammar
 from shoal_router.text.grammar import MAX_GRAMMAR_CHARACTERS
 from shoal_router.validation import usable_defaults
+from tests.loops import on_loop
 from tests.router.pretend_shard import PARAMETERS, PretendShard, pretend_engine
-from tests.router.support import generate, metric, on_loop, prepare, text_of
+from tests.router.support import generate, metric, prepare, text_of
 
 ANY_OBJECT = Grammar("json_schema", '{"type": "object"}')
 

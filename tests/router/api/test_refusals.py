@@ -5,8 +5,8 @@ import math
 
 from shoal_router.api.openai.requests import ChatRequest, CompletionRequest
 from shoal_router.api.tgi.schemas import GenerateParameters
+from tests.loops import on_loop
 from tests.router.api.support import HELLO, router
-from tests.router.support import on_loop
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 JSON = {"content-type": "application/json"}

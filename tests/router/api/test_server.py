@@ -21,9 +21,10 @@ from shoal_router.server import run
 from tests.conftest import save_byte_tokenizer
 from tests.e2e.harness import free_ports
 from tests.e2e.test_hosts import make_certificate
+from tests.loops import on_loop
 from tests.router.api.support import HELLO, router
 from tests.router.pretend_shard import router_config
-from tests.router.support import on_loop, until
+from tests.router.support import until
 
 SHORT = {"inputs": "secret", "parameters": {"max_new_tokens": 2}}
 

@@ -1,9 +1,10 @@
 import asyncio
 
+from tests.loops import on_loop
 from tests.router.api.support import HELLO, data_lines, router, token_ids
 from tests.router.pretend_model import EOS
 from tests.router.pretend_shard import PretendShard
-from tests.router.support import on_loop, until
+from tests.router.support import until
 
 
 async def generate(served, inputs="hello", **parameters):
