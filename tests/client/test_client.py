@@ -242,7 +242,7 @@ def test_an_async_source_may_wait_for_the_answers(stand_in):
             async for response in client.generate_many(prompts()):
                 asked.put_nowait(response.text + "a")
 
-    loops.run(converse())
+    loops.run(asyncio.wait_for(converse(), 20))
     assert stand_in.prompts == ["a", "Aa", "AAa"]
 
 
@@ -256,7 +256,7 @@ def test_closing_the_async_client_fails_its_calls_and_cancels_no_task(stand_in):
             await call
 
     stand_in.before = lambda prompt, context: hold(context)
-    loops.run(close_during_a_call())
+    loops.run(asyncio.wait_for(close_during_a_call(), 20))
 
 
 def test_timeout(connect, stand_in):
