@@ -9,7 +9,7 @@ import sys
 import time
 
 from shoal_router.scheduling.budget import CostModel
-from shoal_router.scheduling.cache import KvCache
+from shoal_router.scheduling.caches.paged import KvCache
 from shoal_router.scheduling.scheduler import Scheduler, StepLimits
 from shoal_router.scheduling.sequence import Sequence
 

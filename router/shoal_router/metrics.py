@@ -9,7 +9,7 @@ from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
 from shoal_proto.shard_pb2 import StepResponse
-from shoal_router.admission import Places
+from shoal_router.engine.admission import Places
 from shoal_router.info import EngineInfo
 from shoal_router.request import Finish
 from shoal_router.scheduling.plan import Plan

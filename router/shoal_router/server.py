@@ -18,7 +18,7 @@ from shoal_router.api.http.server import serving_http
 from shoal_router.api.ports import Port
 from shoal_router.api.service import Service
 from shoal_router.config import RouterConfig
-from shoal_router.engine import Engine
+from shoal_router.engine.engine import Engine
 from shoal_router.errors import RouterError
 from shoal_router.text.loading import hide_torch
 

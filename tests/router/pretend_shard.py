@@ -14,7 +14,7 @@ import grpc
 from shoal_launcher.options import DEFAULTS
 from shoal_proto import SHARD_PROTOCOL_VERSION, shard_pb2, shard_pb2_grpc
 from shoal_router.config import RouterConfig
-from shoal_router.engine import Engine
+from shoal_router.engine.engine import Engine
 from tests.conftest import save_byte_tokenizer
 from tests.router.pretend_model import EOS, VOCAB_SIZE, PretendModel, babble
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from shoal_router import generation as generation_module
+from shoal_router.engine import generation as generation_module
 from shoal_router.errors import GenerationFailed, InvalidRequest, Overloaded, Unavailable
 from shoal_router.request import FinishReason, Grammar
 from tests.conftest import save_byte_tokenizer
@@ -354,7 +354,7 @@ async def test_stopping_ends_open_and_waiting_requests():
 @on_loop
 async def test_a_fault_in_the_step_loop_ends_every_request(monkeypatch):
     async with pretend_engine() as engine:
-        monkeypatch.setattr("shoal_router.job.Job.add_token", lambda *_: 1 / 0)
+        monkeypatch.setattr("shoal_router.engine.job.Job.add_token", lambda *_: 1 / 0)
         with pytest.raises(Unavailable, match="ZeroDivisionError"):
             await generate(engine)
         assert "the router failed" in str(await engine.wait_failed())

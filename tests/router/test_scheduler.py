@@ -5,9 +5,9 @@ from collections import Counter, deque
 import pytest
 
 from shoal_proto import shard_pb2
-from shoal_router.scheduling.blocks import BlockPool, root_digest
 from shoal_router.scheduling.budget import MIN_PREFILL_TOKENS, CostModel, attended_by
-from shoal_router.scheduling.cache import KvCache
+from shoal_router.scheduling.caches.blocks import BlockPool, root_digest
+from shoal_router.scheduling.caches.paged import KvCache
 from shoal_router.scheduling.drafting import NgramDrafter
 from shoal_router.scheduling.scheduler import Scheduler, StepLimits
 from shoal_router.scheduling.sequence import NO_ROW, Sequence

@@ -3,7 +3,7 @@ import asyncio
 import grpc
 import pytest
 
-from shoal_router.engine import Engine
+from shoal_router.engine.engine import Engine
 from shoal_router.errors import RouterError, Unavailable
 from shoal_router.shards.deadline import Deadline
 from tests.e2e.test_hosts import make_certificate

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
+from shoal_router.engine.validation import usable_defaults
 from shoal_router.errors import InvalidRequest, RouterError
 from shoal_router.request import Grammar
 from shoal_router.text.grammar import MAX_GRAMMAR_CHARACTERS
-from shoal_router.validation import usable_defaults
 from tests.loops import on_loop
 from tests.router.pretend_shard import PARAMETERS, PretendShard, pretend_engine
 from tests.router.support import generate, metric, prepare, text_of

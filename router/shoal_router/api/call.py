@@ -14,15 +14,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from shoal_router.api.answer import Answer
-from shoal_router.api.chat.template import ChatTemplate
 from shoal_router.api.errors import ListTooLong, Refused
 from shoal_router.api.sampling import SEED_RANGE
+from shoal_router.chat.template import ChatTemplate
 from shoal_router.config import RouterConfig
-from shoal_router.engine import Engine
+from shoal_router.engine.engine import Engine
+from shoal_router.engine.generation import Generation
+from shoal_router.engine.validation import Prepared
 from shoal_router.errors import RequestError
-from shoal_router.generation import Generation
 from shoal_router.request import Event, Finish, Request
-from shoal_router.validation import Prepared
 
 if TYPE_CHECKING:
     from shoal_router.api.tracing import Trace

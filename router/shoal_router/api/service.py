@@ -8,10 +8,10 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from shoal_router.api.call import Call
-from shoal_router.api.chat.template import ChatTemplate
 from shoal_router.api.errors import Unauthenticated
+from shoal_router.chat.template import ChatTemplate
 from shoal_router.config import RouterConfig
-from shoal_router.engine import Engine
+from shoal_router.engine.engine import Engine
 from shoal_router.errors import Unavailable
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from itertools import count
 from operator import attrgetter
 
 from shoal_router.scheduling.budget import CostModel, Pace, PrefillBudget
-from shoal_router.scheduling.cache import KvCache
+from shoal_router.scheduling.caches.paged import KvCache
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.sequence import NO_ROW, Sequence, WaitingQueue, urgency
 

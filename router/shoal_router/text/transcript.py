@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from shoal_proto.shard_pb2 import PromptScores, TopTokens
+from shoal_router.engine.validation import Prepared
 from shoal_router.request import FinishReason, Token
 from shoal_router.text.detokenizer import Detokenizer
 from shoal_router.text.stops import StopMatcher
 from shoal_router.text.tokenizer import Tokenizer
-from shoal_router.validation import Prepared
 
 
 class TokenReader:

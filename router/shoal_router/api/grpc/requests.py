@@ -7,10 +7,10 @@ from pydantic_core import from_json
 
 from shoal_proto import generation_pb2 as pb
 from shoal_router.api.call import Call
-from shoal_router.api.chat.conversation import Chat, Message, Tool, ToolCall, check_chat_size
-from shoal_router.api.chat.prompt import ChatPrompt, chat_prompt
 from shoal_router.api.errors import Refused, ToolError
 from shoal_router.api.sampling import JSON_OBJECT, PARAMETERS, with_sampling
+from shoal_router.chat.conversation import Chat, Message, Tool, ToolCall, check_chat_size
+from shoal_router.chat.prompt import ChatPrompt, chat_prompt
 from shoal_router.errors import shown
 from shoal_router.request import Grammar, Request
 

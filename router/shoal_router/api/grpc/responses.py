@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from shoal_proto import generation_pb2 as pb
 from shoal_router.api.answer import Answer
-from shoal_router.api.chat.prompt import ChatPrompt
-from shoal_router.api.chat.reply import ReplyParser
+from shoal_router.chat.prompt import ChatPrompt
+from shoal_router.chat.reply import ReplyParser
 from shoal_router.request import Event, Finish, FinishReason, Token
 
 _REASONS = {

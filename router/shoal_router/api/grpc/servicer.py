@@ -10,13 +10,13 @@ import grpc
 from shoal_proto import generation_pb2 as pb
 from shoal_proto import generation_pb2_grpc
 from shoal_router.api.call import Call
-from shoal_router.api.chat.prompt import chat_prompt
 from shoal_router.api.errors import Refused, Unauthenticated, message_of
 from shoal_router.api.grpc.requests import chat_of, translate
 from shoal_router.api.grpc.responses import Responder
 from shoal_router.api.service import VERSION, Service
+from shoal_router.chat.prompt import chat_prompt
+from shoal_router.engine.generation import Generation
 from shoal_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
-from shoal_router.generation import Generation
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 

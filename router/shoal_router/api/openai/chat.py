@@ -9,9 +9,6 @@ from typing_extensions import TypedDict
 
 from shoal_router.api.answer import Answer
 from shoal_router.api.call import Call
-from shoal_router.api.chat.conversation import ToolCall
-from shoal_router.api.chat.prompt import ChatPrompt, chat_prompt
-from shoal_router.api.chat.reply import CallDelta
 from shoal_router.api.http.errors import OpenAIErrorBody
 from shoal_router.api.http.headers import compute_headers, timing_headers
 from shoal_router.api.http.responses import JsonResponse
@@ -27,6 +24,9 @@ from shoal_router.api.openai.responses import (
     usage_of,
 )
 from shoal_router.api.sampling import with_sampling
+from shoal_router.chat.conversation import ToolCall
+from shoal_router.chat.prompt import ChatPrompt, chat_prompt
+from shoal_router.chat.reply import CallDelta
 from shoal_router.request import Event, Finish, Request, Token
 
 router = work_router("OpenAI", OpenAIErrorBody)

@@ -24,9 +24,9 @@ from shoal_router.api.openai.responses import (
     usage_of,
 )
 from shoal_router.api.sampling import with_sampling
+from shoal_router.engine.validation import Prepared
 from shoal_router.errors import InvalidRequest
 from shoal_router.request import Event, Finish, Token
-from shoal_router.validation import Prepared
 
 MAX_LIST_CHOICES = 4096  # or --max-client-batch-size, if that is more
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from shoal_router.api.call import Call
-from shoal_router.api.chat import conversation
 from shoal_router.api.errors import Refused, ToolError
 from shoal_router.api.http.fields import Body, GrammarSpec, Integer, Items, SamplingFields
 from shoal_router.api.sampling import SEED_RANGE
+from shoal_router.chat import conversation
 from shoal_router.errors import shown
 from shoal_router.request import Request
 

@@ -7,12 +7,12 @@ from fastapi import Response
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from shoal_router.api.chat.prompt import chat_prompt
 from shoal_router.api.http.errors import ErrorBody
 from shoal_router.api.http.responses import JsonResponse
 from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.tgi.schemas import GenerateRequest
+from shoal_router.chat.prompt import chat_prompt
 from shoal_router.text import tokenizer
 
 _SLICE = 2000

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable
 
 from shoal_proto.shard_pb2 import WarmupResponse
-from shoal_router.batcher import Batcher
 from shoal_router.config import RouterConfig
+from shoal_router.engine.limits import cost_model, kv_cache
+from shoal_router.engine.startup import Started, warm_up
+from shoal_router.engine.step_loop import Batcher
 from shoal_router.errors import RouterError, Unavailable
-from shoal_router.limits import cost_model, kv_cache
 from shoal_router.metrics import Metrics
 from shoal_router.scheduling.scheduler import Scheduler
 from shoal_router.scheduling.sequence import Sequence
 from shoal_router.shards.group import ShardFailure, ShardGroup
 from shoal_router.shards.joining import join
-from shoal_router.startup import Started, warm_up
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shoal_router.api.chat.conversation import ToolCall
-from shoal_router.api.chat.tools import OPENING_TAG, ToolUse
+from shoal_router.chat.conversation import ToolCall
+from shoal_router.chat.tools import OPENING_TAG, ToolUse
 from shoal_router.request import FinishReason
 
 _SPACE = " \t\r\n"

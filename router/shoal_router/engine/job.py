@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable
 
 from shoal_proto import shard_pb2
-from shoal_router.generation import Generation
+from shoal_router.engine.generation import Generation
+from shoal_router.engine.validation import Prepared
 from shoal_router.metrics import Metrics
 from shoal_router.request import Event, Finish, FinishReason, Token
-from shoal_router.scheduling.blocks import root_digest
+from shoal_router.scheduling.caches.blocks import root_digest
 from shoal_router.scheduling.drafting import NgramDrafter
 from shoal_router.scheduling.sequence import Sequence
 from shoal_router.text.loading import ModelText
 from shoal_router.text.transcript import ScoredPrompt, Transcript
-from shoal_router.validation import Prepared
 
 
 class Job:

@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import dataclass, replace
 
 from shoal_router.api.call import Call
-from shoal_router.api.chat.conversation import Chat
-from shoal_router.api.chat.reply import ReplyParser
-from shoal_router.api.chat.tools import ToolUse, tool_use
 from shoal_router.api.errors import Refused, ToolError
+from shoal_router.chat.conversation import Chat
+from shoal_router.chat.reply import ReplyParser
+from shoal_router.chat.tools import ToolUse, tool_use
 from shoal_router.request import Request
 
 _ALWAYS_KEPT = ("system", "developer")

@@ -1,6 +1,6 @@
 """Gives sequences their blocks, from the prefix cache where it can."""
 
-from shoal_router.scheduling.blocks import BlockPool, chain_digest
+from shoal_router.scheduling.caches.blocks import BlockPool, chain_digest
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.sequence import Sequence
 

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from shoal_router.admission import Places
-from shoal_router.batcher import Batcher
 from shoal_router.config import RouterConfig
+from shoal_router.engine.admission import Places
+from shoal_router.engine.generation import Generation
+from shoal_router.engine.job import Job
+from shoal_router.engine.limits import cost_model, kv_cache
+from shoal_router.engine.recovery import Supervisor
+from shoal_router.engine.startup import Started, start_up
+from shoal_router.engine.step_loop import Batcher
+from shoal_router.engine.thread_pools import Workers
+from shoal_router.engine.validation import Prepared, Validator
 from shoal_router.errors import Overloaded, RequestError, RouterError, Unavailable
-from shoal_router.generation import Generation
-from shoal_router.job import Job
-from shoal_router.limits import cost_model, kv_cache
 from shoal_router.metrics import Metrics
 from shoal_router.request import Request
 from shoal_router.scheduling.scheduler import Scheduler
-from shoal_router.startup import Started, start_up
-from shoal_router.supervisor import Supervisor
-from shoal_router.validation import Prepared, Validator
-from shoal_router.workers import Workers
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shoal_proto.shard_pb2 import WarmupRequest, WarmupResponse
-from shoal_router import limits
 from shoal_router.config import RouterConfig
+from shoal_router.engine import limits
 from shoal_router.info import EngineInfo
 from shoal_router.scheduling.scheduler import StepLimits
 from shoal_router.shards.group import ShardGroup

@@ -4,13 +4,13 @@ import math
 
 from shoal_proto.shard_pb2 import InfoResponse, WarmupRequest, WarmupResponse
 from shoal_router.config import RouterConfig
+from shoal_router.engine.validation import MAX_LOGIT_BIAS_ENTRIES, usable_defaults
 from shoal_router.errors import RouterError
 from shoal_router.info import EngineInfo
 from shoal_router.scheduling.budget import CostModel
-from shoal_router.scheduling.cache import KvCache
+from shoal_router.scheduling.caches.paged import KvCache
 from shoal_router.scheduling.scheduler import StepLimits
 from shoal_router.text.loading import ModelText
-from shoal_router.validation import MAX_LOGIT_BIAS_ENTRIES, usable_defaults
 
 _LARGEST_STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 _STREAM_SECONDS = {"cpu": 0.25, "cuda": 0.05}

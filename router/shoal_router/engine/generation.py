@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
+from shoal_router.engine.validation import Prepared
 from shoal_router.errors import GenerationFailed, RequestError
 from shoal_router.request import Event
-from shoal_router.validation import Prepared
 
 MAX_UNREAD_EVENTS = 4096
 MAX_UNREAD_SECONDS = 60.0

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from shoal_proto import shard_pb2
+from shoal_router.engine.job import Job
 from shoal_router.errors import GenerationFailed, RequestError
-from shoal_router.job import Job
 from shoal_router.metrics import Metrics
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.scheduler import Scheduler
