@@ -16,9 +16,9 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 import shoal_shard.backends.cpu.backend  # noqa: F401 (imported before the baseline is taken)
-from shoal_shard.group import Group
-from shoal_shard.models import load_model
+from shoal_shard.hardware.ranks import Group
 from shoal_shard.models.configs import read_config
+from shoal_shard.models.loading import load_model
 from tests.shard.support import shard_config
 
 

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from shoal_proto import shard_pb2_grpc
+from shoal_shard.compute_thread import Worker
 from shoal_shard.config import ShardConfig, StartupError
-from shoal_shard.group import CollectiveError, Group
-from shoal_shard.models import load_model
+from shoal_shard.hardware.ranks import CollectiveError, Group
+from shoal_shard.models.loading import load_model
 from shoal_shard.servicer import ShardServicer
-from shoal_shard.worker import Worker
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ import grpc
 import torch
 
 from shoal_proto import SHARD_PROTOCOL_VERSION, shard_pb2, shard_pb2_grpc
+from shoal_shard.compute_thread import OutOfOrder, Worker
 from shoal_shard.config import ShardConfig, StartupError
-from shoal_shard.group import CollectiveError
-from shoal_shard.models import LoadedModel
-from shoal_shard.runner import Runner
+from shoal_shard.hardware.ranks import CollectiveError
+from shoal_shard.models.loading import LoadedModel
 from shoal_shard.sampling.processors import PARAMETERS
-from shoal_shard.warmup import warm_up
-from shoal_shard.worker import OutOfOrder, Worker
+from shoal_shard.step.runner import Runner
+from shoal_shard.warmup.warmup import warm_up
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from shoal_proto import shard_pb2
-from shoal_shard.group import Group
-from shoal_shard.models import load_model
-from shoal_shard.rehearsal import Rehearsal
-from shoal_shard.warmup import warm_up
+from shoal_shard.hardware.ranks import Group
+from shoal_shard.models.loading import load_model
+from shoal_shard.warmup.synthetic import Rehearsal
+from shoal_shard.warmup.warmup import warm_up
 from tests.shard.cuda.support import assert_same, play
 from tests.shard.support import Driver, shard_config
 

@@ -40,7 +40,7 @@ def test_no_text_can_forge_a_line():
 
 
 def test_a_record_names_its_process_and_request():
-    record = record_of("é", request_id="abc", created=0, tokens=3, name="shoal_shard.runner")
+    record = record_of("é", request_id="abc", created=0, tokens=3, name="shoal_shard.step.runner")
     assert TextFormatter("shard", 0).format(record) == (
         "1970-01-01T00:00:00.000Z INFO    shard 0: [abc] got é"
     )
@@ -50,7 +50,7 @@ def test_a_record_names_its_process_and_request():
         "role": "shard",
         "rank": 0,
         "request_id": "abc",
-        "target": "shoal_shard.runner",
+        "target": "shoal_shard.step.runner",
         "message": "got é",
         "tokens": 3,
     }

@@ -9,10 +9,10 @@ import torch
 from shoal_proto import shard_pb2
 from shoal_shard.backends import create_backend
 from shoal_shard.config import ShardConfig
-from shoal_shard.group import Group
-from shoal_shard.models import load_model
-from shoal_shard.runner import Runner
+from shoal_shard.hardware.ranks import Group
+from shoal_shard.models.loading import load_model
 from shoal_shard.sampling.sampler import Sampler
+from shoal_shard.step.runner import Runner
 
 DEFAULTS = ShardConfig(
     model_id="test",

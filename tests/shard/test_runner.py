@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shoal_proto import shard_pb2
-from shoal_shard import runner
+from shoal_shard.step import runner
 from tests.shard.support import Driver
 
 PROMPT = [(7 * i) % 250 + 3 for i in range(150)]

@@ -8,11 +8,11 @@ import torch
 import transformers
 from scipy import stats
 
-from shoal_shard.plan import Draw
-from shoal_shard.sampling import noise
+from shoal_shard.backends import noise
+from shoal_shard.hardware.staging import Staging
 from shoal_shard.sampling.sampler import Sampler
-from shoal_shard.sequences import Sequence
-from shoal_shard.staging import Staging
+from shoal_shard.step.reading import Draw
+from shoal_shard.step.rows import Sequence
 from tests.shard.support import DEFAULTS, make_backend
 
 VOCAB = 1003

@@ -8,7 +8,7 @@ import torch
 
 from shoal_shard.backends.base import Backend
 from shoal_shard.config import ShardConfig, StartupError
-from shoal_shard.group import Group
+from shoal_shard.hardware.ranks import Group
 
 logger = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal_shard import machine
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
-from shoal_shard.group import Group
+from shoal_shard.hardware import host
+from shoal_shard.hardware.ranks import Group
 
 
 class Matrix(NamedTuple):
@@ -78,7 +78,7 @@ class Backend(ABC):
         self.group = group
         self.dtype = dtype
         self.device = group.device
-        self.threads = config.threads or max(1, machine.cores() // group.host_ranks)
+        self.threads = config.threads or max(1, host.cores() // group.host_ranks)
 
     @property
     def in_collective(self) -> bool:

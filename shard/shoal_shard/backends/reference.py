@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal_shard import gpu, machine
+from shoal_shard.backends import noise
 from shoal_shard.backends.base import Activation, AttentionSpec, Backend, KVCache, Matrix, Norm
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
-from shoal_shard.group import Group
-from shoal_shard.sampling import noise
+from shoal_shard.hardware import cuda as gpu
+from shoal_shard.hardware import host
+from shoal_shard.hardware.ranks import Group
 
 _MOST_SCORES = 1 << 26  # held at once, so that a long chunk needs no more memory than a short one
 
@@ -29,7 +30,7 @@ class ReferenceBackend(Backend):
 
     def free_memory(self) -> int:
         if self.device.type == "cpu":
-            return machine.cache_allowance(self.group.host_ranks)
+            return host.cache_allowance(self.group.host_ranks)
         return gpu.free_memory(self._memory_fraction)
 
     def matrix(self, weight: Tensor, bias: Tensor | None, *, exact: bool = False) -> Matrix:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from shoal_shard.backends.base import AttentionSpec, Backend, KVCache
 from shoal_shard.batch import Batch
-from shoal_shard.models.checkpoint import Checkpoint
 from shoal_shard.models.configs import count_positions
 from shoal_shard.models.lora import Adapter
 from shoal_shard.models.rotary import RotaryTables
+from shoal_shard.models.weights.checkpoint import Checkpoint
 
 
 class PagedAttention:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from shoal_shard.backends.base import Backend, Matrix
 from shoal_shard.config import StartupError
-from shoal_shard.models.checkpoint import Checkpoint, bare
 from shoal_shard.models.configs import read_json
+from shoal_shard.models.weights.checkpoint import Checkpoint, bare
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Options that are applied, that the tensors' names already express, or that only training reads.

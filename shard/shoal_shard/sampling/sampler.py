@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from shoal_shard.backends import noise
 from shoal_shard.backends.base import Backend
 from shoal_shard.config import ShardConfig
-from shoal_shard.plan import Draw
-from shoal_shard.sampling import noise
+from shoal_shard.hardware.staging import Staging
 from shoal_shard.sampling.processors import PROCESSORS
 from shoal_shard.sampling.processors.base import History, Setup
-from shoal_shard.staging import Staging
+from shoal_shard.step.reading import Draw
 
 
 class Sampler:

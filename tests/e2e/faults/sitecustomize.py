@@ -35,7 +35,7 @@ def faulty(step):
 
 class PatchOnImport(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
-        if name != "shoal_shard.runner":
+        if name != "shoal_shard.step.runner":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from shoal_shard.backends import noise
 from shoal_shard.backends.base import Activation, KVCache, Norm
 from shoal_shard.backends.cuda.operations import KERNELS
 from shoal_shard.backends.reference import ReferenceBackend
-from shoal_shard.group import Group
-from shoal_shard.sampling import noise
+from shoal_shard.hardware.ranks import Group
 from tests.shard.cuda.tensors import BLOCK, make_batch, make_qkv, make_spec
 from tests.shard.support import shard_config
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from shoal_proto import shard_pb2
-from shoal_shard import gpu
 from shoal_shard.backends import choose_dtype, create_backend
 from shoal_shard.backends.cuda.backend import CudaBackend
 from shoal_shard.config import StartupError
-from shoal_shard.group import Group
-from shoal_shard.models import load_model
-from shoal_shard.rehearsal import Rehearsal
-from shoal_shard.runner import Runner
-from shoal_shard.warmup import warm_up
+from shoal_shard.hardware import cuda as gpu
+from shoal_shard.hardware.ranks import Group
+from shoal_shard.models.loading import load_model
+from shoal_shard.step.runner import Runner
+from shoal_shard.warmup.synthetic import Rehearsal
+from shoal_shard.warmup.warmup import warm_up
 from tests.shard.cuda.support import Replayer, assert_same, play, torch_kernels
 from tests.shard.support import Driver, shard_config
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from shoal_shard.config import StartupError
-from shoal_shard.group import Group
-from shoal_shard.models import load_model
+from shoal_shard.hardware.ranks import Group
+from shoal_shard.models.loading import load_model
 from tests.shard.support import Driver, shard_config
 
 VOCABULARY = 157

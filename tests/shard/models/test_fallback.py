@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shoal_shard.group import Group
+from shoal_shard.hardware.ranks import Group
 from tests.shard.models.checkpoints import (
     GEMMA,
     GROUPED,

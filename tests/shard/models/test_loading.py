@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from shoal_shard import machine
 from shoal_shard.backends.reference import ReferenceBackend
-from shoal_shard.group import Group
+from shoal_shard.hardware import host
+from shoal_shard.hardware.ranks import Group
 from tests.shard.models.checkpoints import (
     BASE,
     GEMMA,
@@ -127,7 +127,7 @@ def test_more_shards_than_heads_are_refused(folder):
 
 def test_weights_that_cannot_fit_are_refused_before_loading(folder, monkeypatch):
     size = (folder / "model.safetensors").stat().st_size
-    monkeypatch.setattr(machine, "available_memory", lambda: size * 3 // 4)
+    monkeypatch.setattr(host, "available_memory", lambda: size * 3 // 4)
     assert_refused(folder, "GB of memory", "available")
     assert load(folder, dtype="bfloat16").dtype == torch.bfloat16
 

@@ -10,7 +10,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from shoal_shard import machine
 from shoal_shard.backends.base import Activation, AttentionSpec, Backend, KVCache, Matrix, Norm
 from shoal_shard.backends.cpu import memory, tiles
 from shoal_shard.backends.cpu.kernels import attention, linear, rowwise, sampling
@@ -19,7 +18,8 @@ from shoal_shard.backends.cpu.program import SCRATCH_FLOATS, Call, Program, Team
 from shoal_shard.backends.cpu.shared_memory import SharedMemory
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
-from shoal_shard.group import Group
+from shoal_shard.hardware import host
+from shoal_shard.hardware.ranks import Group
 
 _BAND_BYTES = 512 << 10  # of a product's input rows: about half a core's L2 cache
 
@@ -47,7 +47,7 @@ class CpuBackend(Backend):
         return self._shared.waiting if self._shared else self.group.waiting
 
     def free_memory(self) -> int:
-        return machine.cache_allowance(self.group.host_ranks)
+        return host.cache_allowance(self.group.host_ranks)
 
     def compile(
         self, forward: Callable[[Batch], Tensor], largest: Batch

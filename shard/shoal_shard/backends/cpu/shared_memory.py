@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal_shard.backends.cpu.kernels import exchange
 from shoal_shard.backends.cpu.program import ALL_ROWS, Call
-from shoal_shard.group import CollectiveError, Group
+from shoal_shard.hardware.ranks import CollectiveError, Group
 
 
 class SharedMemory:

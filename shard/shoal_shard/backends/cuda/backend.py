@@ -29,7 +29,7 @@ from shoal_shard.backends.cuda.operations import (
 from shoal_shard.backends.reference import ReferenceBackend
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
-from shoal_shard.group import Group
+from shoal_shard.hardware.ranks import Group
 
 logger = logging.getLogger(__name__)
 

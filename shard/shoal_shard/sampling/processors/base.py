@@ -14,8 +14,8 @@ from torch import Tensor
 
 from shoal_proto.shard_pb2 import Parameter
 from shoal_shard.backends.base import Backend
-from shoal_shard.plan import Draw
-from shoal_shard.staging import Staging
+from shoal_shard.hardware.staging import Staging
+from shoal_shard.step.reading import Draw
 
 # Factors are held between this and its inverse, where no logit overflows a float32.
 SMALLEST_FACTOR = 1e-12

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from shoal_proto.shard_pb2 import Parameter
-from shoal_shard.plan import Draw
+from shoal_shard.hardware.staging import Staging
 from shoal_shard.sampling.processors.base import History, Processor, ScalarProcessor
-from shoal_shard.staging import Staging
+from shoal_shard.step.reading import Draw
 
 
 class LogitBias(Processor):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal_shard.backends import noise
 from shoal_shard.backends.cpu.compiler import jit
 from shoal_shard.backends.cpu.pointers import Floats, Ints, Longs, Rows, as_floats, row, unpack
 from shoal_shard.backends.cpu.vectors import (
@@ -22,7 +23,6 @@ from shoal_shard.backends.cpu.vectors import (
     store,
     total,
 )
-from shoal_shard.sampling import noise
 
 _mix = jit(noise.mix)
 

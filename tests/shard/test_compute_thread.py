@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from shoal_proto.shard_pb2 import Order
-from shoal_shard.worker import OutOfOrder, Worker
+from shoal_shard.compute_thread import OutOfOrder, Worker
 
 
 @pytest.fixture

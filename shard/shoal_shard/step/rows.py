@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal_proto import shard_pb2
-from shoal_shard.staging import Staging
+from shoal_shard.hardware.staging import Staging
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,7 +7,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from shoal_shard import gpu
+from shoal_shard.hardware import cuda as gpu
 
 
 class Staging:

@@ -1,6 +1,6 @@
 import pytest
 
-from shoal_shard import machine
+from shoal_shard.hardware import host
 
 MB = 1 << 20
 
@@ -11,8 +11,8 @@ def cgroups(tmp_path, monkeypatch):
         for name, text in {"membership": membership, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
-        monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
+        monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
 
     return write
 
@@ -30,9 +30,9 @@ def test_a_version_2_limit_on_an_ancestor_counts_and_cached_files_do_not(cgroups
             "pod/cpu.max": "50000 100000",
         },
     )
-    assert machine.available_memory() == 48 * MB
-    assert machine.cache_allowance(host_ranks=2) == 6 * MB
-    assert machine.cores() == 1
+    assert host.available_memory() == 48 * MB
+    assert host.cache_allowance(host_ranks=2) == 6 * MB
+    assert host.cores() == 1
 
 
 def test_version_1_limits_count(cgroups):
@@ -45,11 +45,11 @@ def test_version_1_limits_count(cgroups):
             "cpu,cpuacct/cpu.cfs_period_us": 100000,
         },
     )
-    assert machine.available_memory() == 70 * MB
-    assert machine.cores() == 1
+    assert host.available_memory() == 70 * MB
+    assert host.cores() == 1
 
 
 def test_without_limits_the_host_decides(cgroups):
     cgroups("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000})
-    assert machine.available_memory() > 100 * MB
-    assert machine.cores() >= 1
+    assert host.available_memory() > 100 * MB
+    assert host.cores() >= 1

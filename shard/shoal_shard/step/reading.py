@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shoal_proto import shard_pb2
 from shoal_shard.batch import Entry
-from shoal_shard.sequences import Sequence, SequenceTable
+from shoal_shard.step.rows import Sequence, SequenceTable
 
 
 class Draw(NamedTuple):

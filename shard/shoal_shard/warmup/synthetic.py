@@ -6,8 +6,8 @@ from itertools import cycle
 
 from shoal_proto import shard_pb2
 from shoal_shard.models.base import Model
-from shoal_shard.runner import Runner
 from shoal_shard.sampling.processors import PARAMETERS
+from shoal_shard.step.runner import Runner
 
 _TIMED_TOKENS = {"cpu": 96, "cuda": 2048}
 _TIMED_CONTEXT = 2048

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 from torch.nn.functional import pad
 
-from shoal_shard import gpu
 from shoal_shard.config import ShardConfig, StartupError
+from shoal_shard.hardware import cuda as gpu
 
 _T = TypeVar("_T")
 

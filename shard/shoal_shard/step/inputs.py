@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from shoal_shard.batch import Batch, Entry
-from shoal_shard.sequences import SequenceTable
-from shoal_shard.staging import Staging
+from shoal_shard.hardware.staging import Staging
+from shoal_shard.step.rows import SequenceTable
 
 
 class InputBuffers:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal_proto import shard_pb2
-from shoal_shard.plan import Draw, Scoring
+from shoal_shard.step.reading import Draw, Scoring
 
 
 def report_draws(

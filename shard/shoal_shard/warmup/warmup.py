@@ -5,12 +5,13 @@ import logging
 import torch
 
 from shoal_proto import shard_pb2
-from shoal_shard import gpu, machine
 from shoal_shard.config import ShardConfig, StartupError
+from shoal_shard.hardware import cuda as gpu
+from shoal_shard.hardware import host
 from shoal_shard.models.base import Model
-from shoal_shard.rehearsal import Rehearsal
-from shoal_shard.runner import Runner
 from shoal_shard.sampling.sampler import Sampler
+from shoal_shard.step.runner import Runner
+from shoal_shard.warmup.synthetic import Rehearsal
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def _count_blocks(model: Model, limits: shard_pb2.WarmupRequest, working: int) -
     backend, block_bytes = model.backend, max(1, model.block_bytes)
     asked = limits.HasField("cache_tokens")
     if asked and backend.device.type == "cpu":  # so not held to the default's quarter
-        room = machine.available_memory() // backend.group.host_ranks
+        room = host.available_memory() // backend.group.host_ranks
     else:
         room = max(0, backend.free_memory() - working)
     fitting, room, block_bytes = min(backend.group.share((room // block_bytes, room, block_bytes)))

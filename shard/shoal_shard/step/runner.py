@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from shoal_proto import shard_pb2
-from shoal_shard import gpu
 from shoal_shard.batch import Batch
-from shoal_shard.inputs import InputBuffers
+from shoal_shard.hardware import cuda as gpu
+from shoal_shard.hardware.staging import Staging, download
 from shoal_shard.models.base import Model
-from shoal_shard.plan import Plan, Scoring, read_plan
-from shoal_shard.results import report_draws, report_scoring
 from shoal_shard.sampling.sampler import Sampler, logprobs_of
-from shoal_shard.sequences import SequenceTable
-from shoal_shard.staging import Staging, download
+from shoal_shard.step.inputs import InputBuffers
+from shoal_shard.step.reading import Plan, Scoring, read_plan
+from shoal_shard.step.results import report_draws, report_scoring
+from shoal_shard.step.rows import SequenceTable
 
 # Prompt logprobs take logits for this many positions at a time, never for a whole chunk.
 SCORING_ROWS = 64

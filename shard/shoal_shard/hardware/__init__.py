@@ -1,0 +1,1 @@
+"""The device that a shard computes on, its host, and the other ranks."""

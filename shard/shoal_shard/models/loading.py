@@ -1,0 +1,129 @@
+"""Loads one rank's part of a model: natively if Shoal has its architecture, else by fallback."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from shoal_shard.backends import choose_dtype, create_backend
+from shoal_shard.config import ShardConfig, StartupError
+from shoal_shard.hardware import host
+from shoal_shard.hardware.ranks import Group
+from shoal_shard.models.architectures import find_architecture
+from shoal_shard.models.base import Model, Parts
+from shoal_shard.models.configs import one_line, read_config
+from shoal_shard.models.lora import Adapter
+from shoal_shard.models.rotary import RotaryTables
+from shoal_shard.models.weights.checkpoint import Checkpoint
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_SAVING_MEMORY = "use a smaller model, a 16-bit --dtype, --quantize int8, or more devices or hosts"
+
+
+class LoadedModel(NamedTuple):
+    model: Model
+    architecture: str
+    revision: str
+    dtype: torch.dtype
+    description: str  # for the log
+
+
+def load_model(shard: ShardConfig, group: Group) -> LoadedModel:
+    try:
+        return _load(shard, group)
+    except Exception as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise StartupError(
+            f"out of memory on {group.device} while loading {shard.model_id}: {_SAVING_MEMORY} "
+            f"({one_line(error).partition('. ')[0]})"
+        ) from error
+
+
+def _load(shard: ShardConfig, group: Group) -> LoadedModel:
+    config, remote = read_config(shard)
+    kind, text = config.model_type, config.get_text_config()
+    native = None if remote else find_architecture(config)
+    if native is None:
+        _require_fallback_flags(shard, group, kind)
+        shard = replace(shard, backend="reference")
+    elif group.size > (heads := text.num_attention_heads):
+        raise StartupError(
+            f"{group.size} shards exceed the model's {heads} heads; use 1 to {heads}"
+        )
+
+    checkpoint = Checkpoint(shard.model_path)
+    adapters = [Adapter(name, folder) for name, folder in shard.lora_adapters.items()]
+    dtype = choose_dtype(shard, _stored_dtype(config, checkpoint))
+    if group.device.type == "cpu":
+        _require_memory(shard, group, checkpoint, dtype)
+    backend = create_backend(shard, group, dtype)
+    parts = Parts(text, checkpoint, backend, RotaryTables(text, backend.device), adapters)
+    if native:
+        model, description = native(parts), f"{kind} on the {backend.name} back end"
+    else:
+        from shoal_shard.models.fallback import load_fallback  # seconds of imports
+
+        model, description = load_fallback(parts, config, remote=remote)
+    for adapter in adapters:
+        adapter.require_all_claimed()
+    return LoadedModel(model, kind, _revision(shard, checkpoint, adapters), dtype, description)
+
+
+def _require_fallback_flags(shard: ShardConfig, group: Group, kind: str) -> None:
+    why = f"this {kind} model runs through transformers' own modules"
+    if group.size > 1:
+        raise StartupError(f"{why}, on one shard and not {group.size}: use --num-shard 1")
+    if shard.quantize:
+        raise StartupError(f"{why}, which rules out --quantize {shard.quantize}: leave it out")
+
+
+def _stored_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype | None:
+    commonest = [dtype for dtype, _ in checkpoint.count_elements().most_common(1)]
+    return next((dtype for dtype in (config.dtype, *commonest) if dtype in _DTYPES), None)
+
+
+def _require_memory(
+    shard: ShardConfig, group: Group, checkpoint: Checkpoint, dtype: torch.dtype
+) -> None:
+    """Linux does not refuse a process more memory than there is: it kills it later."""
+    available = host.available_memory()
+    group.share(None)  # no rank starts to load before every rank has looked
+    width = 1 if shard.quantize else dtype.itemsize
+    counts = checkpoint.count_elements().items()
+    whole = sum(count * min(width, stored.itemsize) for stored, count in counts)
+    needed = whole * group.host_ranks // group.size
+    if needed > available:
+        raise StartupError(
+            f"the weights of {shard.model_id} need {needed / 1e9:.2f} GB of memory on this host, "
+            f"but {available / 1e9:.2f} GB is available: {_SAVING_MEMORY}"
+        )
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """On a CPU, torch and safetensors say so only in the text of other errors."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return os.strerror(errno.ENOMEM) in str(error) or _is_out_of_memory(error.__cause__)
+
+
+def _revision(shard: ShardConfig, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> str:
+    """Differs between shards that would compute different things."""
+
+    def digest(*pieces: bytes) -> str:
+        return hashlib.sha256(b"".join(pieces)).hexdigest()[:40]
+
+    config = shard.model_path / "config.json"
+    revision = shard.model_sha or digest(config.read_bytes(), checkpoint.digest())
+    if shard.rope_scaling or shard.rope_factor:
+        revision += f" with rope {shard.rope_scaling} x{shard.rope_factor}"
+    if adapters:
+        pieces = (x.config_path.read_bytes() + x.checkpoint.digest() for x in adapters)
+        revision += f" with adapters {digest(*pieces)[:12]}"
+    return revision

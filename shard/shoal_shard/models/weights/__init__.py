@@ -1,0 +1,1 @@
+"""Reads weights from the files of a checkpoint."""

@@ -1,0 +1,1 @@
+"""One step, from the router's message to the response."""

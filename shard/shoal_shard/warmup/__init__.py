@@ -1,0 +1,1 @@
+"""What a shard does before it serves: checks, timings, and sizing the KV cache."""
