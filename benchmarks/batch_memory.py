@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from shoal_launcher.child import shoal_command
+from shoal_launcher.processes.child import shoal_command
 
 PROMPT = "Summarise this review in one line. " + "It arrived early and works as described. " * 4
 # What comes first, each row, and what comes last.

@@ -22,8 +22,8 @@ from pathlib import Path
 import grpc
 
 from shoal._bench.workloads import Workload
-from shoal_launcher.child import shoal_command
-from shoal_launcher.local import local_server
+from shoal_launcher.processes.child import shoal_command
+from shoal_launcher.processes.local import local_server
 from shoal_proto import generation_pb2 as pb
 from shoal_proto.generation_pb2_grpc import GenerationStub
 

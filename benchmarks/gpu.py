@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import shoal
-from shoal_launcher.local import local_server
+from shoal_launcher.processes.local import local_server
 
 BATCHES = (1, 32, 128)
 PEER_SECONDS = 200  # the whole run is meant to take under 8 minutes

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any, TextIO
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
 
 _PACKAGES = ("shoal_launcher", "shoal_router", "shoal_shard")
 _LEVELS = {

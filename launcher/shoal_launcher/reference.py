@@ -4,9 +4,9 @@ from itertools import groupby
 
 import click
 
-from shoal_launcher import tgi
-from shoal_launcher.flags import Role
-from shoal_launcher.options import DEFAULTS, SETTINGS, Setting, as_text
+from shoal_launcher.settings import tgi
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import DEFAULTS, SETTINGS, Setting, as_text
 
 INTRODUCTION = """\
 # Flags

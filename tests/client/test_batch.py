@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from shoal._batch import store
-from shoal_launcher.child import shoal_command
 from shoal_launcher.commands.batch import batch
+from shoal_launcher.processes.child import shoal_command
 from tests.client.stand_in import hold
 from tests.e2e.harness import wait_until
 

@@ -13,10 +13,10 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal_launcher.child import Child, shoal_command
-from shoal_launcher.flags import Role
-from shoal_launcher.local import FREE_LOOPBACK_PORTS
-from shoal_launcher.options import DEFAULTS, child_environment
+from shoal_launcher.processes.child import Child, shoal_command
+from shoal_launcher.processes.local import FREE_LOOPBACK_PORTS
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import DEFAULTS, child_environment
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first start on a machine compiles kernels.

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from shoal import AsyncClient, Client, InvalidRequestError, Request
-from shoal_launcher.child import shoal_command
 from shoal_launcher.cli import shoal
+from shoal_launcher.processes.child import shoal_command
 from tests import loops
 from tests.e2e.harness import clean_environment, wait_until
 

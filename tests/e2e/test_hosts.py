@@ -9,7 +9,7 @@ import time
 import grpc
 import pytest
 
-from shoal_launcher.lifetime import LINE_VARIABLE
+from shoal_launcher.processes.lifetime import LINE_VARIABLE
 from shoal_proto import shard_pb2, shard_pb2_grpc
 from tests.e2e.faults import Faults, Stream, is_healthy
 from tests.e2e.harness import START_SECONDS, free_ports, start, wait_until

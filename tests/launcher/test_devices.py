@@ -1,8 +1,14 @@
 import pytest
 
-from shoal_launcher.devices import Assignment, Machine, assign, count_visible_gpus, inspect_machine
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.devices import (
+    Assignment,
+    Machine,
+    assign,
+    count_visible_gpus,
+    inspect_machine,
+)
 
 GPUS = ["GPU-aa11", "GPU-aa22", "GPU-bb33", "GPU-cc44"]
 FOUR_GPUS = Machine(GPUS, torch_has_cuda=True)

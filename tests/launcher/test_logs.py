@@ -7,7 +7,7 @@ import pytest
 
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.logs import JsonFormatter, TextFormatter, parse_level, wants_json
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
 
 FORGED = "2030-01-01T00:00:00.000Z INFO    launcher: Stopped"
 PIECES = [*'\n\r\v\f\x1c\x85\u2028\u2029\x00\x08\ud800\u202e"\\é', "\x1b[2K", "%s", FORGED]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.models import resolve_adapters, resolve_model
-from shoal_launcher.settings import Settings
+from shoal_launcher.models.resolve import resolve_adapters, resolve_model
+from shoal_launcher.settings.declarations import Settings
 from tests.launcher.hub import REFUSED, TOKEN, digest, pretend_hub
 
 CONFIG = {"config.json": json.dumps({"n_head": 4})}
@@ -15,7 +15,9 @@ MODEL = CONFIG | {"tokenizer.json": "tokenizer", "model.safetensors": "weights"}
 # huggingface_hub reads its environment once, on import, so each look-up needs a new process.
 PROGRAM = """
 import json, sys
-from shoal_launcher import errors, models, settings
+from shoal_launcher import errors
+from shoal_launcher.models import resolve as models
+from shoal_launcher.settings import declarations as settings
 values = json.loads(sys.argv[1])
 weights, given = values.pop("weights", True), settings.Settings(**values)
 try:

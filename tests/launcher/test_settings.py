@@ -9,14 +9,20 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from shoal_launcher import checks, reference
+from shoal_launcher import reference
 from shoal_launcher.cli import shoal, text_generation_launcher
 from shoal_launcher.commands.router import router_config
 from shoal_launcher.commands.shard import shard_config
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.flags import FILE, FOLDER, ListOf, Role
-from shoal_launcher.options import SETTINGS, child_arguments, child_environment, settings_of
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings import checks
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.flags import FILE, FOLDER, ListOf, Role
+from shoal_launcher.settings.options import (
+    SETTINGS,
+    child_arguments,
+    child_environment,
+    settings_of,
+)
 from shoal_router.config import RouterConfig
 from shoal_shard.config import ShardConfig
 

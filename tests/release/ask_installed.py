@@ -12,7 +12,7 @@ from importlib import resources
 from pathlib import Path
 
 from shoal import Client
-from shoal_launcher.local import local_server
+from shoal_launcher.processes.local import local_server
 
 PACKAGES = ("shoal", "shoal_launcher", "shoal_proto", "shoal_router", "shoal_shard")
 PROGRAMS = Path(sys.prefix, "bin")

@@ -18,9 +18,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shoal_launcher.lifetime import LINE_VARIABLE
-from shoal_launcher.models import resolve_model
-from shoal_launcher.options import DEFAULTS
+from shoal_launcher.models.resolve import resolve_model
+from shoal_launcher.processes.lifetime import LINE_VARIABLE
+from shoal_launcher.settings.options import DEFAULTS
 from tests.e2e.harness import SMOLLM, clean_environment, start, wait_until
 from tests.e2e.test_hosts import make_certificate
 from tests.release.pages import PAGES, ROOT, blocks, shell_commands

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import grpc
 
-from shoal_launcher.options import DEFAULTS
+from shoal_launcher.settings.options import DEFAULTS
 from shoal_proto import SHARD_PROTOCOL_VERSION, shard_pb2, shard_pb2_grpc
 from shoal_router.config import RouterConfig
 from shoal_router.engine.engine import Engine

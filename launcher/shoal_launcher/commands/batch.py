@@ -127,7 +127,7 @@ def _server(serve: list[str] | None, remote: Remote) -> Iterator[Remote]:
     if serve is None:
         yield remote
         return
-    from shoal_launcher.local import local_server
+    from shoal_launcher.processes.local import local_server
 
     note(f"Starting a server for {serve[1]}.")
     with local_server(serve) as addresses:

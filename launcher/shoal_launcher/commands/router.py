@@ -1,10 +1,12 @@
 """`shoal router`."""
 
-from shoal_launcher import announce, checks, lifetime, models
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.flags import Role
-from shoal_launcher.options import SettingsCommand, config_from
-from shoal_launcher.settings import Settings
+from shoal_launcher.models import resolve as models
+from shoal_launcher.processes import announce, lifetime
+from shoal_launcher.settings import checks
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import SettingsCommand, config_from
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
 

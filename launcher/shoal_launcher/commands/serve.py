@@ -4,11 +4,13 @@ import logging
 import os
 from dataclasses import replace
 
-from shoal_launcher import announce, checks, devices, lifetime, models
-from shoal_launcher.flags import Role
-from shoal_launcher.options import SettingsCommand
-from shoal_launcher.settings import Settings
-from shoal_launcher.supervisor import Supervisor
+from shoal_launcher.models import resolve as models
+from shoal_launcher.processes import announce, lifetime
+from shoal_launcher.processes.supervisor import Supervisor
+from shoal_launcher.settings import checks, devices
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import SettingsCommand
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from shoal_launcher import checks, devices, lifetime, models
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.flags import Role
-from shoal_launcher.options import SettingsCommand, config_from
-from shoal_launcher.settings import Settings
+from shoal_launcher.models import resolve as models
+from shoal_launcher.processes import lifetime
+from shoal_launcher.settings import checks, devices
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import SettingsCommand, config_from
 from shoal_shard.config import ShardConfig, StartupError
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
-from shoal_launcher.lifetime import LINE_VARIABLE
+from shoal_launcher.processes.lifetime import LINE_VARIABLE
 
 STDERR_LINES_KEPT = 20
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
-from shoal_launcher.flags import Flag, ListOf, Role
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.flags import Flag, ListOf, Role
 
 Config = TypeVar("Config")
 

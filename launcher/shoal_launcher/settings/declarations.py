@@ -10,7 +10,7 @@ from typing import Annotated
 
 from click import Choice
 
-from shoal_launcher.flags import (
+from shoal_launcher.settings.flags import (
     COUNT,
     FILE,
     FOLDER,
@@ -24,7 +24,7 @@ from shoal_launcher.flags import (
     Number,
     Role,
 )
-from shoal_launcher.tgi import TgiSettings
+from shoal_launcher.settings.tgi import TgiSettings
 
 LAUNCHER = Role.LAUNCHER
 ROUTER = Role.LAUNCHER | Role.ROUTER

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from click import Choice
 
-from shoal_launcher.flags import COUNT, POSITIVE, TEXT, Flag, Number, Role
+from shoal_launcher.settings.flags import COUNT, POSITIVE, TEXT, Flag, Number, Role
 
 IGNORED = "Ignored: "
 _CHUNKED = "prompts are always computed in chunks, beside running requests."

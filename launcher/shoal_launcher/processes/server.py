@@ -15,12 +15,12 @@ from typing import Self
 
 import psutil
 
-from shoal_launcher.child import Child, Event, shoal_command
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.flags import Role
-from shoal_launcher.lifetime import FOLDER_VARIABLE
-from shoal_launcher.options import child_arguments, child_environment
-from shoal_launcher.settings import Settings
+from shoal_launcher.processes.child import Child, Event, shoal_command
+from shoal_launcher.processes.lifetime import FOLDER_VARIABLE
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import child_arguments, child_environment
 
 # A socket's whole path must fit in about 104 bytes.
 LONGEST_PREFIX = 80

@@ -13,8 +13,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shoal_launcher import logs
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.models import Layout, Snapshot, matching, read_json, weight_files
-from shoal_launcher.settings import Settings
+from shoal_launcher.models.resolve import Layout, Snapshot, matching, read_json, weight_files
+from shoal_launcher.settings.declarations import Settings
 
 LOOKUP_SECONDS = 10
 _DOWNLOADS_AT_ONCE = 8

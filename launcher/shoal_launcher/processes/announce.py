@@ -10,10 +10,10 @@ from importlib import metadata
 
 import psutil
 
-from shoal_launcher.devices import Machine
-from shoal_launcher.flags import Role
-from shoal_launcher.options import changed
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.devices import Machine
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import changed
 from shoal_router.config import RouterConfig
 
 _STARTED = time.monotonic()

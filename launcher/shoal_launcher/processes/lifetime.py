@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from shoal_launcher import logs
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
 
 LINE_VARIABLE = "SHOAL_PARENT_FD"
 FOLDER_VARIABLE = "SHOAL_PARENT_FOLDER"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -141,6 +141,6 @@ def _resolve(
     if source.startswith(("/", ".", "~")):
         raise LaunchError(f"{layout.kind} {source} is not a folder: give the folder or a Hub id")
 
-    from shoal_launcher.hub import Repository  # 0.3 s of imports that a folder does without
+    from shoal_launcher.models.hub import Repository  # 0.3 s of imports that a folder does without
 
     return Repository(source, revision, layout, settings).fetch(check)

@@ -7,11 +7,11 @@ import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from shoal_launcher import tgi
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.flags import Role
-from shoal_launcher.options import DEFAULTS, changed
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings import tgi
+from shoal_launcher.settings.declarations import Settings
+from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.options import DEFAULTS, changed
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.settings import Settings
+from shoal_launcher.settings.declarations import Settings
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from shoal_launcher.child import Child, Event
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.group import Group
-from shoal_launcher.lifetime import on_stop_signals
-from shoal_launcher.settings import Settings
+from shoal_launcher.processes.child import Child, Event
+from shoal_launcher.processes.lifetime import on_stop_signals
+from shoal_launcher.processes.server import Group
+from shoal_launcher.settings.declarations import Settings
 
 # For a child to do what takes it a moment on an idle machine: report a failure, or exit.
 GRACE_SECONDS = 5.0
