@@ -16,7 +16,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 import shoal_shard.backends.cpu.backend  # noqa: F401 (imported before the baseline is taken)
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.configs import read_config
 from shoal_shard.models.loading import load_model
 from tests.shard.support import shard_config
@@ -28,7 +28,7 @@ def gigabytes(field):
 
 
 def measure(config):
-    group = Group.join(config)
+    group = RankGroup.join(config)
     read_config(config)
     baseline = gigabytes("VmRSS")
     loaded = load_model(config, group)

@@ -9,7 +9,7 @@ from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
 from shoal_proto.shard_pb2 import StepResponse
-from shoal_router.engine.admission import Places
+from shoal_router.engine.admission import RequestSlots
 from shoal_router.info import EngineInfo
 from shoal_router.request import Finish
 from shoal_router.scheduling.plan import Plan
@@ -27,7 +27,7 @@ _CREATED = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
 
 
 class Metrics:
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, places: Places) -> None:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, places: RequestSlots) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(_State(info, scheduler, places))
         ProcessCollector(registry=self._registry)
@@ -174,7 +174,7 @@ class Metrics:
 class _State(Collector):
     """What the scheduler already knows, read at each scrape."""
 
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, places: Places) -> None:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, places: RequestSlots) -> None:
         self._info = info
         self._scheduler = scheduler
         self._places = places
@@ -191,7 +191,11 @@ class _State(Collector):
                 sum(sequence.max_length for sequence in running),
             ),
             ("tgi_batch_max_total_tokens", "KV cache size", self._info.max_batch_total_tokens),
-            ("shoal_requests_open", "Places taken, of --max-concurrent-requests", places.taken),
+            (
+                "shoal_requests_open",
+                "RequestSlots taken, of --max-concurrent-requests",
+                places.taken,
+            ),
             ("shoal_background_waiting", "Background requests with no place", places.num_waiting),
             ("shoal_kv_blocks", "Blocks in the KV cache", pool.num_blocks),
             ("shoal_kv_blocks_used", "Held by running sequences", pool.num_blocks - pool.num_free),

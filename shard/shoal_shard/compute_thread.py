@@ -20,18 +20,18 @@ class OutOfOrder(Exception):
     """The call belongs to another epoch, or repeats a step."""
 
 
-class _Job(NamedTuple):
+class _Task(NamedTuple):
     work: Callable[[], Any]
     order: shard_pb2.Order | None
     result: "Future[Any]"
 
 
-class Worker:
+class ComputeThread:
     def __init__(self) -> None:
         self.failure: BaseException | None = None
         self._watchers: set[Callable[[], None]] = set()
-        self._jobs: SimpleQueue[_Job] = SimpleQueue()
-        self._early: dict[int, _Job] = {}
+        self._jobs: SimpleQueue[_Task] = SimpleQueue()
+        self._early: dict[int, _Task] = {}
         self._epoch: int | None = None
         self._next_step = 0
         self._busy_since: float | None = None
@@ -45,7 +45,7 @@ class Worker:
     def run(self, work: Callable[[], _T], order: shard_pb2.Order | None = None) -> _T:
         """Waits for `work`, which runs in its turn if it has an order, and otherwise next."""
         result: Future[_T] = Future()
-        self._jobs.put(_Job(work, order, result))
+        self._jobs.put(_Task(work, order, result))
         return result.result()
 
     def begin_epoch(self, epoch: int) -> None:
@@ -93,7 +93,7 @@ class Worker:
                 self._next_step += 1
                 self._execute(job)
 
-    def _execute(self, job: _Job) -> None:
+    def _execute(self, job: _Task) -> None:
         self._busy_since = time.monotonic()
         try:
             job.result.set_result(job.work())

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from shoal_proto import shard_pb2_grpc
-from shoal_shard.compute_thread import Worker
+from shoal_shard.compute_thread import ComputeThread
 from shoal_shard.config import ShardConfig, StartupError
-from shoal_shard.hardware.ranks import CollectiveError, Group
+from shoal_shard.hardware.ranks import CollectiveError, RankGroup
 from shoal_shard.models.loading import load_model
 from shoal_shard.servicer import ShardServicer
 
@@ -38,9 +38,9 @@ def serve(config: ShardConfig) -> None:
     if not config.listen.startswith("unix:") and not config.shard_secret:
         raise StartupError(f"a shard that listens on TCP ({config.listen}) needs --shard-secret")
     credentials = _credentials(config)
-    worker, started = Worker(), time.perf_counter()
+    worker, started = ComputeThread(), time.perf_counter()
     try:  # on the compute thread, because CUDA's current device belongs to a thread
-        loaded = worker.run(lambda: load_model(config, Group.join(config)))
+        loaded = worker.run(lambda: load_model(config, RankGroup.join(config)))
     except CollectiveError as error:
         raise StartupError(f"lost another rank while loading: {error}") from error
     logger.info("Loaded %s in %.1f s", loaded.description, time.perf_counter() - started)

@@ -12,7 +12,7 @@ import grpc
 import torch
 
 from shoal_proto import SHARD_PROTOCOL_VERSION, shard_pb2, shard_pb2_grpc
-from shoal_shard.compute_thread import OutOfOrder, Worker
+from shoal_shard.compute_thread import ComputeThread, OutOfOrder
 from shoal_shard.config import ShardConfig, StartupError
 from shoal_shard.hardware.ranks import CollectiveError
 from shoal_shard.models.loading import LoadedModel
@@ -26,7 +26,7 @@ _Context = grpc.ServicerContext
 
 
 class ShardServicer(shard_pb2_grpc.ShardServicer):
-    def __init__(self, config: ShardConfig, loaded: LoadedModel, worker: Worker) -> None:
+    def __init__(self, config: ShardConfig, loaded: LoadedModel, worker: ComputeThread) -> None:
         self._config = config
         self._model = loaded.model
         self._info = _describe(config, loaded)

@@ -9,7 +9,7 @@ import time
 import grpc
 import pytest
 
-from shoal_launcher.processes.lifetime import LINE_VARIABLE
+from shoal_launcher.processes.lifetime import SOCKET_VARIABLE
 from shoal_proto import shard_pb2, shard_pb2_grpc
 from tests.e2e.faults import Faults, Stream, is_healthy
 from tests.e2e.harness import START_SECONDS, free_ports, start, wait_until
@@ -90,7 +90,7 @@ def test_shards_that_disagree_are_refused(run, tmp_path):
 def torchrun(host, shard_hosts):
     return [
         *host.enter,
-        *("env", "-u", LINE_VARIABLE, "GLOO_SOCKET_IFNAME=eth0"),
+        *("env", "-u", SOCKET_VARIABLE, "GLOO_SOCKET_IFNAME=eth0"),
         *(sys.executable, "-m", "torch.distributed.run", "--no-python"),
         *("--nnodes", len(shard_hosts), "--node-rank", shard_hosts.index(host)),
         *("--master-addr", shard_hosts[0].address),

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from shoal_proto import shard_pb2
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.loading import load_model
-from shoal_shard.warmup.synthetic import Rehearsal
+from shoal_shard.warmup.synthetic import SyntheticSteps
 from shoal_shard.warmup.warmup import warm_up
 from tests.shard.cuda.support import assert_same, play
 from tests.shard.support import Driver, shard_config
@@ -30,7 +30,7 @@ def start(tiny_llama, device):
         settings = {"dtype": "float32", "cuda_graphs": (1, 2, 4, 8, 16, 32)} | changes
         config = shard_config(model_path=tiny_llama, device=device, **settings)
         driver = on_the_cpu(tiny_llama)
-        driver.model = load_model(config, Group.join(config)).model
+        driver.model = load_model(config, RankGroup.join(config)).model
         prepare(driver.model)
         driver.runner, response = warm_up(driver.model, config, LIMITS)
         return driver, response
@@ -83,7 +83,7 @@ def test_serving_compiles_nothing_and_never_waits(start, monkeypatch):
 
 def test_the_worst_step_fits_beside_the_cache(start):
     driver, _ = start(cuda_memory_fraction=0.5)
-    Rehearsal(driver.runner, driver.model, LIMITS, []).worst_step()
+    SyntheticSteps(driver.runner, driver.model, LIMITS, []).worst_step()
     _, total = torch.cuda.mem_get_info()
     assert 0.4 < torch.cuda.memory_reserved() / total <= 0.5
 

@@ -19,7 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shoal_launcher.models.resolve import resolve_model
-from shoal_launcher.processes.lifetime import LINE_VARIABLE
+from shoal_launcher.processes.lifetime import SOCKET_VARIABLE
 from shoal_launcher.settings.options import DEFAULTS
 from tests.e2e.harness import SMOLLM, clean_environment, start, wait_until
 from tests.e2e.test_hosts import make_certificate
@@ -180,7 +180,7 @@ def test_several_hosts(terminals, tmp_path):
     for rank, each in enumerate(shard_hosts):
         each.env["GLOO_SOCKET_IFNAME"] = "eth0"  # a pretend host's name does not resolve
         command = TORCHRUN.replace("--node-rank 0", f"--node-rank {rank}")
-        each.start(f"unset {LINE_VARIABLE}; {EXPORT}; {command}")
+        each.start(f"unset {SOCKET_VARIABLE}; {EXPORT}; {command}")
     front.serve(f"{EXPORT}; {ROUTER}")
     info = json.loads(front.run("curl -sSf 127.0.0.1:3000/info"))
     assert (info["model_id"], info["num_shards"]) == (LARGE, 4)

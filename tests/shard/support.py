@@ -9,7 +9,7 @@ import torch
 from shoal_proto import shard_pb2
 from shoal_shard.backends import create_backend
 from shoal_shard.config import ShardConfig
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.loading import load_model
 from shoal_shard.sampling.sampler import Sampler
 from shoal_shard.step.runner import Runner
@@ -48,7 +48,7 @@ def shard_config(**changes):
 
 
 def make_backend(name, dtype=torch.float32, **changes):
-    return create_backend(shard_config(backend=name, **changes), Group(), dtype)
+    return create_backend(shard_config(backend=name, **changes), RankGroup(), dtype)
 
 
 class Driver:
@@ -56,7 +56,7 @@ class Driver:
 
     def __init__(self, path, *, group=None, rows=8, length=256, step_tokens=256, **changes):
         config = shard_config(model_path=Path(path), **changes)
-        self.model = load_model(config, group or Group()).model
+        self.model = load_model(config, group or RankGroup()).model
         limits = shard_pb2.WarmupRequest(
             max_rows=rows,
             max_step_tokens=step_tokens,

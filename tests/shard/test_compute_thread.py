@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 
 from shoal_proto.shard_pb2 import Order
-from shoal_shard.compute_thread import OutOfOrder, Worker
+from shoal_shard.compute_thread import ComputeThread, OutOfOrder
 
 
 @pytest.fixture
 def worker():
-    worker = Worker()
+    worker = ComputeThread()
     worker.run(lambda: worker.begin_epoch(3))
     return worker
 

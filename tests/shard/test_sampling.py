@@ -12,7 +12,7 @@ from shoal_shard.backends import noise
 from shoal_shard.hardware.staging import Staging
 from shoal_shard.sampling.sampler import Sampler
 from shoal_shard.step.reading import Draw
-from shoal_shard.step.rows import Sequence
+from shoal_shard.step.rows import SequenceOptions
 from tests.shard.support import DEFAULTS, make_backend
 
 VOCAB = 1003
@@ -26,7 +26,7 @@ def backend(request):
 
 
 def request(*, seed=None, bias=None, mask=None, output=OUTPUT, raw=False, top_n=0, **parameters):
-    sequence = Sequence(
+    sequence = SequenceOptions(
         prompt_length=len(PROMPT),
         seed=seed,
         parameters=parameters,

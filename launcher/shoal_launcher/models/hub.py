@@ -13,7 +13,13 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shoal_launcher import logs
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.models.resolve import Layout, Snapshot, matching, read_json, weight_files
+from shoal_launcher.models.resolve import (
+    RepositoryLayout,
+    Snapshot,
+    matching,
+    read_json,
+    weight_files,
+)
 from shoal_launcher.settings.declarations import Settings
 
 LOOKUP_SECONDS = 10
@@ -23,7 +29,9 @@ logger = logging.getLogger(__name__)
 
 
 class Repository:
-    def __init__(self, name: str, revision: str | None, layout: Layout, settings: Settings) -> None:
+    def __init__(
+        self, name: str, revision: str | None, layout: RepositoryLayout, settings: Settings
+    ) -> None:
         self._name = name
         self._revision = revision
         self._layout = layout

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Layout:
+class RepositoryLayout:
     """The files of one kind of repository, as patterns."""
 
     kind: str
@@ -38,7 +38,7 @@ _TOKENIZER = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
-MODEL = Layout(
+MODEL = RepositoryLayout(
     kind="model",
     config="config.json",
     extras=("generation_config.json", *_TOKENIZER),
@@ -47,7 +47,7 @@ MODEL = Layout(
         *("pytorch_model.bin", "pytorch_model.bin.index.json"),
     ),
 )
-ADAPTER = Layout(
+ADAPTER = RepositoryLayout(
     kind="adapter",
     config="adapter_config.json",
     extras=(),
@@ -126,7 +126,7 @@ def resolve_adapters(settings: Settings) -> dict[str, Path]:
 def _resolve(
     source: str,
     revision: str | None,
-    layout: Layout,
+    layout: RepositoryLayout,
     settings: Settings,
     check: Callable[[dict[str, Any]], None],
 ) -> Snapshot:

@@ -20,13 +20,13 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
-from shoal_launcher.processes.lifetime import LINE_VARIABLE
+from shoal_launcher.processes.lifetime import SOCKET_VARIABLE
 
 STDERR_LINES_KEPT = 20
 
 
 @dataclass(frozen=True)
-class Event:
+class ChildEvent:
     kind: str
     child: "Child | None" = None
     details: Mapping[str, Any] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Child:
         self,
         command: Sequence[str],
         environ: Mapping[str, str],
-        events: SimpleQueue[Event],
+        events: SimpleQueue[ChildEvent],
         *,
         stdout: IO[Any] | None = None,
         on_stderr: Callable[[str], None] | None = None,
@@ -59,7 +59,7 @@ class Child:
         with far_end:
             self._process = subprocess.Popen(
                 command,
-                env={**environ, LINE_VARIABLE: str(far_end.fileno())},
+                env={**environ, SOCKET_VARIABLE: str(far_end.fileno())},
                 pass_fds=[far_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
@@ -109,7 +109,7 @@ class Child:
                 if kind == "gave_up":
                     self.reason = details["reason"]
                 else:
-                    self._events.put(Event(kind, self, details))
+                    self._events.put(ChildEvent(kind, self, details))
 
     def _read_stderr(self, stream: IO[str], on_stderr: Callable[[str], None]) -> None:
         with stream:
@@ -124,7 +124,7 @@ class Child:
         for reader in readers:
             reader.join(timeout=1)
         self._exited.set()
-        self._events.put(Event("exited", self))
+        self._events.put(ChildEvent("exited", self))
 
 
 def _start(function: Callable[..., None], *arguments: Any) -> threading.Thread:

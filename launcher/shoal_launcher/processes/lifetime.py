@@ -20,7 +20,7 @@ from shoal_launcher import logs
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings.declarations import Settings
 
-LINE_VARIABLE = "SHOAL_PARENT_FD"
+SOCKET_VARIABLE = "SHOAL_PARENT_FD"
 FOLDER_VARIABLE = "SHOAL_PARENT_FOLDER"
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Parent:
     """Whoever started this process as a `Child`. A shell is no such parent, and hears nothing."""
 
     def __init__(self) -> None:
-        descriptor = os.environ.pop(LINE_VARIABLE, None)
+        descriptor = os.environ.pop(SOCKET_VARIABLE, None)
         self._folder = os.environ.pop(FOLDER_VARIABLE, None)
         self._line = socket.socket(fileno=int(descriptor)) if descriptor else None
         if self._line:

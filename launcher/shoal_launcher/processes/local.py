@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.processes.child import Child, Event, shoal_command
+from shoal_launcher.processes.child import Child, ChildEvent, shoal_command
 
 FREE_LOOPBACK_PORTS = ("--hostname", "127.0.0.1", "--port", "0", "--grpc-port", "0")
 _PUBLIC_SERVER_VARIABLES = ("API_KEY", "SHOAL_TLS_CERT", "SHOAL_TLS_KEY")
@@ -29,7 +29,7 @@ def local_server(arguments: Sequence[str]) -> Iterator[Addresses]:
     """
     command = [*shoal_command(), "serve", "-g", "0", *arguments, *FREE_LOOPBACK_PORTS]
     environ = {k: v for k, v in os.environ.items() if k not in _PUBLIC_SERVER_VARIABLES}
-    events: SimpleQueue[Event] = SimpleQueue()
+    events: SimpleQueue[ChildEvent] = SimpleQueue()
     server = Child(command, {"LOG_LEVEL": "warning", **environ}, events, stdout=sys.__stderr__)
     try:
         event = events.get()

@@ -16,7 +16,7 @@ from typing import Self
 import psutil
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.processes.child import Child, Event, shoal_command
+from shoal_launcher.processes.child import Child, ChildEvent, shoal_command
 from shoal_launcher.processes.lifetime import FOLDER_VARIABLE
 from shoal_launcher.settings.declarations import Settings
 from shoal_launcher.settings.flags import Role
@@ -51,12 +51,12 @@ def _default_prefix() -> Path:
     return Path("/tmp/shoal")
 
 
-class Group:
+class ServerProcesses:
     """Entering starts everything at once, so that imports overlap. Leaving leaves nothing."""
 
     router: Child
 
-    def __init__(self, settings: Settings, events: SimpleQueue[Event]) -> None:
+    def __init__(self, settings: Settings, events: SimpleQueue[ChildEvent]) -> None:
         self._settings = settings
         self._events = events
         self._generation = 0

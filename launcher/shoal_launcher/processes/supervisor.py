@@ -14,9 +14,9 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.processes.child import Child, Event
+from shoal_launcher.processes.child import Child, ChildEvent
 from shoal_launcher.processes.lifetime import on_stop_signals
-from shoal_launcher.processes.server import Group
+from shoal_launcher.processes.server import ServerProcesses
 from shoal_launcher.settings.declarations import Settings
 
 # For a child to do what takes it a moment on an idle machine: report a failure, or exit.
@@ -29,24 +29,26 @@ class Supervisor:
     def __init__(self, settings: Settings, on_ready: Callable[[int, int], None]) -> None:
         self._settings = settings
         self._on_ready = on_ready
-        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._events: SimpleQueue[ChildEvent] = SimpleQueue()
 
     def run(self) -> None:
         """Returns after a stop that was asked for. Raises LaunchError after any other."""
-        on_stop_signals(lambda number: self._events.put(Event("signal", None, {"number": number})))
-        with Group(self._settings, self._events) as self._group:
+        on_stop_signals(
+            lambda number: self._events.put(ChildEvent("signal", None, {"number": number}))
+        )
+        with ServerProcesses(self._settings, self._events) as self._group:
             if self._start():
                 self._serve()
                 self._drain()
 
-    def _next(self, deadline: float | None) -> Event:
+    def _next(self, deadline: float | None) -> ChildEvent:
         """The next event, leaving out those of shards that have been replaced."""
         while True:
             timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
             try:
                 event = self._events.get(timeout=timeout)
             except Empty:
-                return Event("timeout")
+                return ChildEvent("timeout")
             if event.child is None or event.child in self._group.children:
                 return event
 
@@ -56,16 +58,16 @@ class Supervisor:
         imported: set[Child] = set()
         while True:
             match self._next(deadline):
-                case Event("ready", _, ports):
+                case ChildEvent("ready", _, ports):
                     self._on_ready(ports["http_port"], ports["grpc_port"])
                     return True
-                case Event("signal"):
+                case ChildEvent("signal"):
                     return False
-                case Event("imported", Child() as shard):
+                case ChildEvent("imported", Child() as shard):
                     imported.add(shard)
-                case Event("exited", Child() as child):
+                case ChildEvent("exited", Child() as child):
                     raise LaunchError(self._group.post_mortem(self._first_cause(child)))
-                case Event("timeout"):
+                case ChildEvent("timeout"):
                     raise LaunchError(
                         f"{self._group.stragglers(imported)} after --startup-timeout, "
                         f"{self._settings.startup_timeout:g} s"
@@ -86,16 +88,16 @@ class Supervisor:
         deadline = None
         while True:
             match self._next(deadline):
-                case Event("signal"):
+                case ChildEvent("signal"):
                     return
-                case Event("exited", self._group.router):
+                case ChildEvent("exited", self._group.router):
                     raise LaunchError(self._group.post_mortem(dead or self._group.router))
-                case Event("exited", Child() as shard) if dead is None:
+                case ChildEvent("exited", Child() as shard) if dead is None:
                     dead, deadline = shard, time.monotonic() + GRACE_SECONDS
                     continue
-                case Event("shard_failed", _, report):
+                case ChildEvent("shard_failed", _, report):
                     failure = self._failure(report["rank"], report["reason"])
-                case Event("timeout") if dead:
+                case ChildEvent("timeout") if dead:
                     failure = self._group.post_mortem(dead)
                 case _:
                     continue
@@ -129,12 +131,12 @@ class Supervisor:
         deadline = time.monotonic() + allowed + GRACE_SECONDS
         while True:
             match self._next(deadline):
-                case Event("signal", _, {"number": signal.SIGINT}):
+                case ChildEvent("signal", _, {"number": signal.SIGINT}):
                     raise KeyboardInterrupt
-                case Event("exited", self._group.router) if router.status == 0:
+                case ChildEvent("exited", self._group.router) if router.status == 0:
                     self._group.stop_shards(GRACE_SECONDS)
                     return
-                case Event("exited", self._group.router):
+                case ChildEvent("exited", self._group.router):
                     raise LaunchError(self._group.post_mortem(router))
-                case Event("timeout"):
+                case ChildEvent("timeout"):
                     raise LaunchError(f"the router had not stopped after {allowed:g} s: killed it")

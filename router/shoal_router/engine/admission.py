@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from shoal_router.errors import InvalidRequest, Overloaded
 
 
-class Places:
+class RequestSlots:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._background_limit = limit - -(-limit // 4)

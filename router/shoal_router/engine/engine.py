@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Self
 
 from shoal_router.config import RouterConfig
-from shoal_router.engine.admission import Places
+from shoal_router.engine.admission import RequestSlots
 from shoal_router.engine.generation import Generation
 from shoal_router.engine.job import Job
 from shoal_router.engine.limits import cost_model, kv_cache
-from shoal_router.engine.recovery import Supervisor
+from shoal_router.engine.recovery import Recovery
 from shoal_router.engine.startup import Started, start_up
-from shoal_router.engine.step_loop import Batcher
-from shoal_router.engine.thread_pools import Workers
+from shoal_router.engine.step_loop import StepLoop
+from shoal_router.engine.thread_pools import ThreadPools
 from shoal_router.engine.validation import Prepared, Validator
 from shoal_router.errors import Overloaded, RequestError, RouterError, Unavailable
 from shoal_router.metrics import Metrics
@@ -42,7 +42,7 @@ class Engine:
         cls, config: RouterConfig, on_shard_failure: Callable[[int, str], None]
     ) -> Self:
         """Waits for the shards and warms them up. Raises RouterError. May be cancelled."""
-        workers = Workers(config.validation_workers)
+        workers = ThreadPools(config.validation_workers)
         try:
             started = await start_up(config, workers.text)
         except BaseException:
@@ -54,7 +54,7 @@ class Engine:
         self,
         config: RouterConfig,
         started: Started,
-        workers: Workers,
+        workers: ThreadPools,
         on_shard_failure: Callable[[int, str], None],
     ) -> None:
         self.info = info = started.info
@@ -63,20 +63,20 @@ class Engine:
         self._workers = workers
         parameters = started.group.infos[0].parameters
         self._validator = Validator(config, info, parameters, started.text, workers.grammar)
-        self._places = Places(config.max_concurrent_requests)
+        self._places = RequestSlots(config.max_concurrent_requests)
         self._refusal: str | None = None  # why nothing more is admitted
 
         warm = started.warm
         scheduler = Scheduler(started.step_limits, kv_cache(warm, info), cost_model(warm))
         self.metrics = Metrics(info, scheduler, self._places)
-        self._batcher = Batcher(
+        self._batcher = StepLoop(
             scheduler,
             self.metrics,
             steps_in_flight=info.steps_in_flight,
             step_timeout=config.step_timeout,
             on_end=lambda job: self._places.release(1, background=job.sequence.background),
         )
-        self._supervisor = Supervisor(
+        self._supervisor = Recovery(
             config, started, scheduler, self._batcher, self.metrics, on_shard_failure
         )
         self._running = asyncio.create_task(self._run())

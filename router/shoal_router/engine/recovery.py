@@ -7,7 +7,7 @@ from shoal_proto.shard_pb2 import WarmupResponse
 from shoal_router.config import RouterConfig
 from shoal_router.engine.limits import cost_model, kv_cache
 from shoal_router.engine.startup import Started, warm_up
-from shoal_router.engine.step_loop import Batcher
+from shoal_router.engine.step_loop import StepLoop
 from shoal_router.errors import RouterError, Unavailable
 from shoal_router.metrics import Metrics
 from shoal_router.scheduling.scheduler import Scheduler
@@ -18,13 +18,13 @@ from shoal_router.shards.joining import join
 logger = logging.getLogger(__name__)
 
 
-class Supervisor:
+class Recovery:
     def __init__(
         self,
         config: RouterConfig,
         started: Started,
         scheduler: Scheduler,
-        batcher: Batcher,
+        batcher: StepLoop,
         metrics: Metrics,
         on_shard_failure: Callable[[int, str], None],
     ) -> None:

@@ -37,7 +37,7 @@ _DEADLINE_FACTOR = 30
 
 
 @dataclass(slots=True)
-class _Flight:
+class _StepInFlight:
     """A step, and the FilterBatch before it. Either may have no calls."""
 
     plan: Plan
@@ -48,7 +48,7 @@ class _Flight:
     answered_at: float = 0.0
 
 
-class Batcher:
+class StepLoop:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -85,7 +85,7 @@ class Batcher:
 
     async def run(self, group: ShardGroup) -> NoReturn:
         loop = asyncio.get_running_loop()
-        flights: deque[_Flight] = deque()
+        flights: deque[_StepInFlight] = deque()
         try:
             while True:
                 self._launch(group, flights)
@@ -106,11 +106,11 @@ class Batcher:
                 if flight.step_calls:
                     self._metrics.count_failed_step(flight.plan)
 
-    def _launch(self, group: ShardGroup, flights: deque[_Flight]) -> None:
+    def _launch(self, group: ShardGroup, flights: deque[_StepInFlight]) -> None:
         scheduler = self._scheduler
         while not flights or (len(flights) < self._steps_in_flight and scheduler.can_plan_ahead()):
             plan = scheduler.plan()
-            flight = _Flight(plan, [], [], time.monotonic())
+            flight = _StepInFlight(plan, [], [], time.monotonic())
             if rows := scheduler.take_removed_rows():
                 removal = shard_pb2.FilterBatchRequest(removed_rows=rows)
                 flight.filter_calls = group.send_in_order("FilterBatch", removal)
@@ -156,7 +156,7 @@ class Batcher:
             for offset, mask in enumerate(masks)
         ]
 
-    async def _land(self, group: ShardGroup, flight: _Flight) -> shard_pb2.StepResponse:
+    async def _land(self, group: ShardGroup, flight: _StepInFlight) -> shard_pb2.StepResponse:
         seconds = self._step_timeout or (
             _DEADLINE_SECONDS + _DEADLINE_FACTOR * self._scheduler.cost.seconds(*flight.plan.work())
         )
@@ -211,7 +211,9 @@ class Batcher:
         self._changed.set()
         self._on_end(job)
 
-    def _report(self, flight: _Flight, response: shard_pb2.StepResponse, jobs: list[Job]) -> None:
+    def _report(
+        self, flight: _StepInFlight, response: shard_pb2.StepResponse, jobs: list[Job]
+    ) -> None:
         metrics = self._metrics
         for job in jobs:
             job.generation.wake()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 _STACK_BYTES = 256 * 2**20
 
 
-class Workers:
+class ThreadPools:
     """Two pools, so that no prompt waits behind a slow grammar."""
 
     def __init__(self, count: int) -> None:

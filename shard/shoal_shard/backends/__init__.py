@@ -8,7 +8,7 @@ import torch
 
 from shoal_shard.backends.base import Backend
 from shoal_shard.config import ShardConfig, StartupError
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def choose_dtype(config: ShardConfig, stored: torch.dtype | None) -> torch.dtype
     return torch.bfloat16  # it has float32's range, so no model overflows
 
 
-def create_backend(config: ShardConfig, group: Group, dtype: torch.dtype) -> Backend:
+def create_backend(config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> Backend:
     name = config.device if config.backend == "auto" else config.backend
     if name not in BACKENDS:
         raise StartupError(f"there is no {name} back end; choose from {', '.join(BACKENDS)}")

@@ -16,7 +16,7 @@ from torch import Tensor
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
 from shoal_shard.hardware import host
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 
 
 class Matrix(NamedTuple):
@@ -74,7 +74,7 @@ class Backend(ABC):
     # Whether ranks must never split a sum, so that results do not depend on their number.
     whole_sums = False
 
-    def __init__(self, config: ShardConfig, group: Group, dtype: torch.dtype) -> None:
+    def __init__(self, config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> None:
         self.group = group
         self.dtype = dtype
         self.device = group.device

@@ -12,7 +12,7 @@ from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
 from shoal_shard.hardware import cuda as gpu
 from shoal_shard.hardware import host
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 
 _MOST_SCORES = 1 << 26  # held at once, so that a long chunk needs no more memory than a short one
 
@@ -23,7 +23,7 @@ class ReferenceBackend(Backend):
     name = "reference"
     block_size = 32
 
-    def __init__(self, config: ShardConfig, group: Group, dtype: torch.dtype) -> None:
+    def __init__(self, config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> None:
         super().__init__(config, group, dtype)
         self._memory_fraction = config.cuda_memory_fraction
         torch.set_num_threads(self.threads)

@@ -25,7 +25,7 @@ class CollectiveError(Exception):
     """Another rank has failed or cannot be reached."""
 
 
-class Group:
+class RankGroup:
     def __init__(
         self, rank: int = 0, size: int = 1, device: str = "cpu", timeout: float = 600.0
     ) -> None:
@@ -37,7 +37,7 @@ class Group:
         self.host_ranks = self.share(socket.gethostname()).count(socket.gethostname())
 
     @classmethod
-    def join(cls, config: ShardConfig) -> "Group":
+    def join(cls, config: ShardConfig) -> "RankGroup":
         """Waits for the other ranks. The router notices a lost one long before the timeout here."""
         device = "cpu" if config.device == "cpu" else f"cuda:{config.device_index}"
         if config.device == "cuda":

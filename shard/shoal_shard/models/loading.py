@@ -12,7 +12,7 @@ import torch
 from shoal_shard.backends import choose_dtype, create_backend
 from shoal_shard.config import ShardConfig, StartupError
 from shoal_shard.hardware import host
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.architectures import find_architecture
 from shoal_shard.models.base import Model, Parts
 from shoal_shard.models.configs import one_line, read_config
@@ -32,7 +32,7 @@ class LoadedModel(NamedTuple):
     description: str  # for the log
 
 
-def load_model(shard: ShardConfig, group: Group) -> LoadedModel:
+def load_model(shard: ShardConfig, group: RankGroup) -> LoadedModel:
     try:
         return _load(shard, group)
     except Exception as error:
@@ -44,7 +44,7 @@ def load_model(shard: ShardConfig, group: Group) -> LoadedModel:
         ) from error
 
 
-def _load(shard: ShardConfig, group: Group) -> LoadedModel:
+def _load(shard: ShardConfig, group: RankGroup) -> LoadedModel:
     config, remote = read_config(shard)
     kind, text = config.model_type, config.get_text_config()
     native = None if remote else find_architecture(config)
@@ -74,7 +74,7 @@ def _load(shard: ShardConfig, group: Group) -> LoadedModel:
     return LoadedModel(model, kind, _revision(shard, checkpoint, adapters), dtype, description)
 
 
-def _require_fallback_flags(shard: ShardConfig, group: Group, kind: str) -> None:
+def _require_fallback_flags(shard: ShardConfig, group: RankGroup, kind: str) -> None:
     why = f"this {kind} model runs through transformers' own modules"
     if group.size > 1:
         raise StartupError(f"{why}, on one shard and not {group.size}: use --num-shard 1")
@@ -88,7 +88,7 @@ def _stored_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype | None:
 
 
 def _require_memory(
-    shard: ShardConfig, group: Group, checkpoint: Checkpoint, dtype: torch.dtype
+    shard: ShardConfig, group: RankGroup, checkpoint: Checkpoint, dtype: torch.dtype
 ) -> None:
     """Linux does not refuse a process more memory than there is: it kills it later."""
     available = host.available_memory()

@@ -8,11 +8,11 @@ import torch
 
 from shoal_shard.batch import Batch, Entry
 from shoal_shard.hardware.staging import Staging
-from shoal_shard.step.rows import SequenceTable
+from shoal_shard.step.rows import RowTable
 
 
 class InputBuffers:
-    def __init__(self, max_tokens: int, table: SequenceTable, staging: Staging) -> None:
+    def __init__(self, max_tokens: int, table: RowTable, staging: Staging) -> None:
         self._table = table
         self._staging = staging
         max_entries = len(table.tokens)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from shoal_proto import shard_pb2
 from shoal_shard.batch import Entry
-from shoal_shard.step.rows import Sequence, SequenceTable
+from shoal_shard.step.rows import RowTable, SequenceOptions
 
 
 class Draw(NamedTuple):
     """One token to sample. An entry has one for its last token and one for each draft."""
 
     entry: int
-    sequence: Sequence
+    sequence: SequenceOptions
     row: int
     position: int  # of the token to be sampled
     source: int  # the token of the batch whose logits it comes from
@@ -31,16 +31,16 @@ class Scoring(NamedTuple):
 
 
 @dataclass
-class Plan:
+class StepWork:
     entries: list[Entry] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     scorings: list[Scoring] = field(default_factory=list)
 
 
-def read_plan(step: shard_pb2.Step, table: SequenceTable) -> Plan:
+def read_step(step: shard_pb2.Step, table: RowTable) -> StepWork:
     drafts = {draft.entry: list(draft.token_ids) for draft in step.drafts}
     masks = {(mask.entry, mask.offset): mask.allowed for mask in step.masks}
-    plan, first = Plan(), 0
+    plan, first = StepWork(), 0
     columns = zip(step.rows, step.starts, step.counts, step.samples, strict=True)
     for entry, (row, start, count, samples) in enumerate(columns):
         sequence, guesses, end = table[row], drafts.get(entry, []), start + count

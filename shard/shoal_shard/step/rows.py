@@ -12,7 +12,7 @@ from shoal_shard.hardware.staging import Staging
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sequence:
+class SequenceOptions:
     prompt_length: int
     seed: int | None = None
     parameters: Mapping[str, float]
@@ -23,7 +23,7 @@ class Sequence:
     score_from: int | None = None
 
     @classmethod
-    def from_message(cls, new: shard_pb2.NewSequence) -> "Sequence":
+    def from_message(cls, new: shard_pb2.NewSequence) -> "SequenceOptions":
         return cls(
             prompt_length=new.prompt_length,
             seed=new.seed if new.HasField("seed") else None,
@@ -36,12 +36,12 @@ class Sequence:
         )
 
 
-class SequenceTable:
+class RowTable:
     """Tokens and block tables live on the device. Changes to them are staged, then applied."""
 
     def __init__(self, rows: int, length: int, block_size: int, device: torch.device) -> None:
         self.block_size = block_size
-        self._sequences: dict[int, Sequence] = {}
+        self._sequences: dict[int, SequenceOptions] = {}
         self.host_block_tables = np.zeros((rows, -(-length // block_size)), np.int32)
         self._block_counts = [0] * rows
         self.block_tables = torch.tensor(self.host_block_tables, device=device)
@@ -49,7 +49,7 @@ class SequenceTable:
         self.tokens = torch.zeros(rows, length + 1, dtype=torch.int32, device=device)
         self._writes: list[tuple[Tensor, Tensor | slice, Tensor]] = []
 
-    def __getitem__(self, row: int) -> Sequence:
+    def __getitem__(self, row: int) -> SequenceOptions:
         return self._sequences[row]
 
     def __iter__(self) -> Iterator[int]:
@@ -58,7 +58,7 @@ class SequenceTable:
     def add(self, new: shard_pb2.NewSequence, staging: Staging) -> None:
         if new.row in self._sequences:
             raise ValueError(f"row {new.row} is already in use")
-        self._sequences[new.row] = Sequence.from_message(new)
+        self._sequences[new.row] = SequenceOptions.from_message(new)
         self._block_counts[new.row] = 0
         self.write_tokens(new.row, 0, new.token_ids, staging)
 

@@ -15,9 +15,9 @@ from shoal_shard.hardware.staging import Staging, download
 from shoal_shard.models.base import Model
 from shoal_shard.sampling.sampler import Sampler, logprobs_of
 from shoal_shard.step.inputs import InputBuffers
-from shoal_shard.step.reading import Plan, Scoring, read_plan
+from shoal_shard.step.reading import Scoring, StepWork, read_step
 from shoal_shard.step.results import report_draws, report_scoring
-from shoal_shard.step.rows import SequenceTable
+from shoal_shard.step.rows import RowTable
 
 # Prompt logprobs take logits for this many positions at a time, never for a whole chunk.
 SCORING_ROWS = 64
@@ -43,7 +43,7 @@ class Runner:
         self._sampler = sampler
         self._clock = _CLOCKS[backend.device.type]
         self._staging = Staging(_staging_words(limits, model.vocab_size), backend.device)
-        self._table = SequenceTable(
+        self._table = RowTable(
             limits.max_rows, limits.max_sequence_tokens, backend.block_size, backend.device
         )
         self._inputs = InputBuffers(limits.max_step_tokens, self._table, self._staging)
@@ -99,7 +99,7 @@ class Runner:
     def clear(self) -> None:
         self.remove(self._table)
 
-    def _stage(self, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence]) -> Plan:
+    def _stage(self, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence]) -> StepWork:
         table, staging = self._table, self._staging
         staging.begin()
         for sequence in new:
@@ -108,7 +108,7 @@ class Runner:
         for draft in step.drafts:  # past the known tokens, where sampling overwrites them
             end = step.starts[draft.entry] + step.counts[draft.entry]
             table.write_tokens(step.rows[draft.entry], end, draft.token_ids, staging)
-        return read_plan(step, table)
+        return read_step(step, table)
 
     def _score(self, scoring: Scoring, hidden: Tensor) -> list[Tensor]:
         positions, model = scoring.positions, self._model

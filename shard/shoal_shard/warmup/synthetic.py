@@ -44,7 +44,7 @@ class _Script:
         return self.sequences[-1]
 
 
-class Rehearsal:
+class SyntheticSteps:
     """Its steps use the first `blocks` blocks of the cache."""
 
     def __init__(

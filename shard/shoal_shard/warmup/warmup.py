@@ -11,7 +11,7 @@ from shoal_shard.hardware import host
 from shoal_shard.models.base import Model
 from shoal_shard.sampling.sampler import Sampler
 from shoal_shard.step.runner import Runner
-from shoal_shard.warmup.synthetic import Rehearsal
+from shoal_shard.warmup.synthetic import SyntheticSteps
 
 logger = logging.getLogger(__name__)
 
@@ -42,27 +42,27 @@ def _warm_up(
 ) -> tuple[Runner, shard_pb2.WarmupResponse]:
     backend = model.backend
     runner = Runner(model, Sampler(backend, config, limits.eos_token_ids), limits)
-    rehearsal = Rehearsal(runner, model, limits, list(config.lora_adapters))
+    synthetic = SyntheticSteps(runner, model, limits, list(config.lora_adapters))
 
     # A small cache first, so that what a step needs is known before the cache takes the rest.
-    model.allocate_cache(rehearsal.blocks)
-    backend.check_kernels(rehearsal.mixed_steps)
+    model.allocate_cache(synthetic.blocks)
+    backend.check_kernels(synthetic.mixed_steps)
     runner.compile()
-    backend.check_compiled(rehearsal.step_of)
-    rehearsal.largest_step()
-    step_seconds, token_seconds, position_seconds = rehearsal.time_steps()
-    working = gpu.working_memory(rehearsal.worst_step) if config.device == "cuda" else 0
+    backend.check_compiled(synthetic.step_of)
+    synthetic.largest_step()
+    step_seconds, token_seconds, position_seconds = synthetic.time_steps()
+    working = gpu.working_memory(synthetic.worst_step) if config.device == "cuda" else 0
 
     model.allocate_cache(1)
     blocks = _count_blocks(model, limits, working)
     model.allocate_cache(blocks)
-    rehearsal.blocks = min(rehearsal.blocks, blocks)
+    synthetic.blocks = min(synthetic.blocks, blocks)
     runner.compile()
-    backend.check_compiled(rehearsal.step_of)
+    backend.check_compiled(synthetic.step_of)
     if config.device == "cuda":
         # CUDA loads each of cuBLAS's kernels on first use, and the allocator starts empty.
         for halvings in range(limits.max_step_tokens.bit_length()):
-            rehearsal.step_of(limits.max_step_tokens >> halvings)
+            synthetic.step_of(limits.max_step_tokens >> halvings)
     logger.info(
         "KV cache: %d tokens, up to %s",
         blocks * backend.block_size,

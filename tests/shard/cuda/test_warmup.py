@@ -14,10 +14,10 @@ from shoal_shard.backends import choose_dtype, create_backend
 from shoal_shard.backends.cuda.backend import CudaBackend
 from shoal_shard.config import StartupError
 from shoal_shard.hardware import cuda as gpu
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.loading import load_model
 from shoal_shard.step.runner import Runner
-from shoal_shard.warmup.synthetic import Rehearsal
+from shoal_shard.warmup.synthetic import SyntheticSteps
 from shoal_shard.warmup.warmup import warm_up
 from tests.shard.cuda.support import Replayer, assert_same, play, torch_kernels
 from tests.shard.support import Driver, shard_config
@@ -37,7 +37,7 @@ def config(tiny_llama, monkeypatch):
 
 
 def warm(config, group=None, **limits):
-    model = load_model(config, group or Group()).model
+    model = load_model(config, group or RankGroup()).model
     request = shard_pb2.WarmupRequest(**LIMITS | {"max_logit_bias": 3} | limits)
     return model, *warm_up(model, config, request)
 
@@ -56,7 +56,7 @@ def test_the_real_kernels_pass_their_check(config, caplog):
     driver = Driver(config.model_path, backend="cuda", dtype="float16", threads=1, length=32)
     limits = shard_pb2.WarmupRequest(max_rows=2, max_step_tokens=11, max_sequence_tokens=10)
     backend = driver.model.backend
-    backend.check_kernels(Rehearsal(driver.runner, driver.model, limits, []).mixed_steps)
+    backend.check_kernels(SyntheticSteps(driver.runner, driver.model, limits, []).mixed_steps)
     assert (backend.name, caplog.text) == ("cuda", "")
 
 
@@ -128,7 +128,7 @@ def test_a_bad_graph_falls_back_to_eager_steps(
     assert reason in caplog.text
 
 
-class ThreadGroup(Group):
+class ThreadGroup(RankGroup):
     """Two ranks in threads. It fails unless both make the same calls, with the same shapes."""
 
     local = threading.local()
@@ -187,7 +187,7 @@ def test_ranks_agree_when_only_one_has_trouble(config, use_kernels, monkeypatch,
 
 
 def test_the_cache_takes_what_the_worst_step_leaves(config, use_kernels, monkeypatch):
-    model = load_model(config, Group()).model
+    model = load_model(config, RankGroup()).model
     held = []
 
     def free_memory(self):
@@ -195,7 +195,7 @@ def test_the_cache_takes_what_the_worst_step_leaves(config, use_kernels, monkeyp
         return GIGABYTE + 3 * model.block_bytes + 1
 
     monkeypatch.setattr(CudaBackend, "free_memory", free_memory)
-    # Fewer blocks than the rehearsal had, so the steps after it must shrink to fit.
+    # Fewer blocks than the synthetic had, so the steps after it must shrink to fit.
     _, response = warm_up(model, config, shard_pb2.WarmupRequest(**LIMITS))
     assert (response.num_blocks, response.backend, held) == (3, "cuda", [1])
 
@@ -265,12 +265,12 @@ def test_a_gpu_takes_16_bits_unless_told(monkeypatch, asked, stored, has_bfloat1
 
 def test_a_missing_gpu_is_one_line():
     with pytest.raises(StartupError, match="use --device cpu"):
-        Group.join(shard_config(device="cuda", device_index=99))
+        RankGroup.join(shard_config(device="cuda", device_index=99))
 
 
 def test_missing_triton_falls_back_unless_it_was_asked_for(config, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert create_backend(config, Group(), torch.float32).name == "reference"
+    assert create_backend(config, RankGroup(), torch.float32).name == "reference"
     assert "FALLING BACK" in caplog.text
     with pytest.raises(StartupError, match=r"needs Triton.*`cuda` extra"):
-        create_backend(replace(config, backend="cuda"), Group(), torch.float32)
+        create_backend(replace(config, backend="cuda"), RankGroup(), torch.float32)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shoal_shard.config import StartupError
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.loading import load_model
 from tests.shard.support import Driver, shard_config
 
@@ -74,7 +74,7 @@ def on_ranks(size, jobs, meeting):
 
 def _rank(rank, size, jobs, meeting):
     config = shard_config(rank=rank, world_size=size, rendezvous=f"file://{meeting}/store")
-    group = Group.join(config)
+    group = RankGroup.join(config)
     results = [whole_and_chunked(folder, backend, group) for folder, backend in jobs]
     torch.save(results, meeting / str(rank))
     return meeting / str(rank)
@@ -88,7 +88,7 @@ def assert_matches(folder, expected, **changes):
 
 def load(folder, group=None, **changes):
     config = shard_config(**{"model_path": folder, "backend": "reference", "threads": 1, **changes})
-    return load_model(config, group or Group())
+    return load_model(config, group or RankGroup())
 
 
 def assert_refused(folder, *words, **changes):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from tests.shard.models.checkpoints import (
     GEMMA,
     GROUPED,
@@ -77,7 +77,7 @@ def test_caches_per_sequence_count_against_memory(bloom):
 
 
 def test_flags_that_need_a_native_model_are_refused(bloom):
-    group = Group()
+    group = RankGroup()
     group.size = 2
     assert_refused(bloom, "bloom", "--num-shard 1", group=group)
     assert_refused(bloom, "bloom", "--quantize", quantize="int8")

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from shoal_shard.backends.reference import ReferenceBackend
 from shoal_shard.hardware import host
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 from tests.shard.models.checkpoints import (
     BASE,
     GEMMA,
@@ -120,7 +120,7 @@ def test_missing_files_are_named(folder):
 
 
 def test_more_shards_than_heads_are_refused(folder):
-    group = Group()
+    group = RankGroup()
     group.size = 7
     assert_refused(folder, "7 shards", "1 to 6", group=group)
 

@@ -14,12 +14,12 @@ from shoal_shard.backends.base import Activation, AttentionSpec, Backend, KVCach
 from shoal_shard.backends.cpu import memory, tiles
 from shoal_shard.backends.cpu.kernels import attention, linear, rowwise, sampling
 from shoal_shard.backends.cpu.packing import FORMATS, layout, pack_matrix
-from shoal_shard.backends.cpu.program import SCRATCH_FLOATS, Call, Program, Team
+from shoal_shard.backends.cpu.program import SCRATCH_FLOATS, KernelCall, Program, Team
 from shoal_shard.backends.cpu.shared_memory import SharedMemory
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
 from shoal_shard.hardware import host
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 
 _BAND_BYTES = 512 << 10  # of a product's input rows: about half a core's L2 cache
 
@@ -31,7 +31,7 @@ class CpuBackend(Backend):
     block_size = attention.BLOCK
     whole_sums = True
 
-    def __init__(self, config: ShardConfig, group: Group, dtype: torch.dtype) -> None:
+    def __init__(self, config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> None:
         super().__init__(config, group, torch.float32)
         self._weight_dtype = dtype
         self._cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
@@ -72,7 +72,7 @@ class CpuBackend(Backend):
             return self._recording[1].take(rows, width)
         return memory.activations(rows, width)
 
-    def _call(self, call: Call, rows: int, sequences: int = 0) -> None:
+    def _call(self, call: KernelCall, rows: int, sequences: int = 0) -> None:
         if self._recording:
             self._recording[0].append(call)
             return
@@ -101,7 +101,7 @@ class CpuBackend(Backend):
             *(ids, out, table.data, first_id, table.outputs, table.inputs, scale),
             *(format, panel_stride, offsets),
         )
-        self._call(Call(linear.embed, arguments, 1), ids.shape[0])
+        self._call(KernelCall(linear.embed, arguments, 1), ids.shape[0])
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -109,17 +109,17 @@ class CpuBackend(Backend):
         if packed.format == tiles.INT8:
             exact, x = x, self._new(rows, packed.steps * tiles.GROUP_WORDS)
             quantize = linear.Quantize(exact, x, matrix.inputs, rowwise.BAND)
-            self._call(Call(linear.quantize, quantize, rowwise.BAND), rows)
+            self._call(KernelCall(linear.quantize, quantize, rowwise.BAND), rows)
         out = self._new(rows, matrix.outputs)
         band = max(1, _BAND_BYTES // (4 * x.shape[1]) // 48) * 48
         arguments = linear.Linear(x, out, matrix.data, matrix.bias, band, *packed)
-        self._call(Call(linear.linear, arguments, band, packed.panels), rows)
+        self._call(KernelCall(linear.linear, arguments, band, packed.panels), rows)
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         summed = self._new(*x.shape)
         arguments = rowwise.AddNorm(x, y, summed, None, x.shape[1], None, None, 0, 0, 0.0)
-        self._call(Call(rowwise.add_norm, arguments, rowwise.BAND), x.shape[0])
+        self._call(KernelCall(rowwise.add_norm, arguments, rowwise.BAND), x.shape[0])
         return summed
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -129,13 +129,13 @@ class CpuBackend(Backend):
             *(x, residual, summed, out, x.shape[1]),
             *(norm.weight, norm.bias, norm.weight.shape[0], norm.centered, norm.epsilon),
         )
-        self._call(Call(rowwise.add_norm, arguments, rowwise.BAND), x.shape[0])
+        self._call(KernelCall(rowwise.add_norm, arguments, rowwise.BAND), x.shape[0])
         return out, summed
 
     def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
         out = self._new(x.shape[0], x.shape[1] // 2 if gated else x.shape[1])
         arguments = rowwise.Activate(x, out, out.shape[1], kind, gated)
-        self._call(Call(rowwise.activate, arguments, rowwise.BAND), x.shape[0])
+        self._call(KernelCall(rowwise.activate, arguments, rowwise.BAND), x.shape[0])
         return out
 
     def block_bytes(self, spec: AttentionSpec) -> int:
@@ -178,8 +178,8 @@ class CpuBackend(Backend):
             soft_cap=spec.soft_cap or 0.0,
         )
         sizes = q.shape[0], batch.rows.shape[0]
-        self._call(Call(attention.write_cache, arguments, attention.WRITE_BAND), *sizes)
-        self._call(Call(attention.attend, arguments, tile_tokens, spec.kv_heads, 1), *sizes)
+        self._call(KernelCall(attention.write_cache, arguments, attention.WRITE_BAND), *sizes)
+        self._call(KernelCall(attention.attend, arguments, tile_tokens, spec.kv_heads, 1), *sizes)
         return out
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
@@ -200,18 +200,20 @@ class CpuBackend(Backend):
         rows, width = _logits_shape(logits)
         normalisers, means = torch.empty(rows), torch.empty(rows)
         arguments = sampling.Summarise(logits, width, normalisers, means)
-        self._call(Call(sampling.summarise, arguments, 1), rows)
+        self._call(KernelCall(sampling.summarise, arguments, 1), rows)
         return normalisers, means
 
     def keep_best(self, logits: Tensor, keys: Tensor, limits: Tensor, *, by_mass: bool) -> None:
         rows, width = _logits_shape(logits)
         arguments = sampling.KeepBest(logits, keys, width, limits, by_mass)
-        self._call(Call(sampling.keep_best, arguments, 1), rows)
+        self._call(KernelCall(sampling.keep_best, arguments, 1), rows)
 
     def choose(self, logits: Tensor, streams: Tensor) -> Tensor:
         rows, width = _logits_shape(logits)
         tokens = torch.empty(rows, dtype=torch.int64)
-        self._call(Call(sampling.choose, sampling.Choose(logits, width, streams, tokens), 1), rows)
+        self._call(
+            KernelCall(sampling.choose, sampling.Choose(logits, width, streams, tokens), 1), rows
+        )
         return tokens
 
 

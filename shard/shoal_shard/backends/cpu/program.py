@@ -29,7 +29,7 @@ SCRATCH_FLOATS = 1 << 20
 ALL_ROWS = 1 << 40
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """It has (ceil(rows / rows_per_task) + tasks_per_sequence * sequences) * parts tasks."""
 
     kernel: Kernel
@@ -50,7 +50,7 @@ class Program:
     def __len__(self) -> int:
         return len(self._arguments)
 
-    def append(self, call: Call) -> None:
+    def append(self, call: KernelCall) -> None:
         arguments = np.frombuffer(pack(call.arguments), np.int64)
         self._arguments.append(arguments)
         code = compile_function(call.kernel, _KERNEL).address

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from shoal_shard.backends.cpu.kernels import exchange
-from shoal_shard.backends.cpu.program import ALL_ROWS, Call
-from shoal_shard.hardware.ranks import CollectiveError, Group
+from shoal_shard.backends.cpu.program import ALL_ROWS, KernelCall
+from shoal_shard.hardware.ranks import CollectiveError, RankGroup
 
 
 class SharedMemory:
-    def __init__(self, group: Group, region: mmap.mmap) -> None:
+    def __init__(self, group: RankGroup, region: mmap.mmap) -> None:
         self._group = group
         self._shared = torch.frombuffer(region, dtype=torch.uint8)
         self._status = torch.tensor([0, -1])
@@ -24,7 +24,7 @@ class SharedMemory:
         self._widths: dict[tuple[int, ...], Tensor] = {}
 
     @classmethod
-    def connect(cls, group: Group) -> "SharedMemory | None":
+    def connect(cls, group: RankGroup) -> "SharedMemory | None":
         """None unless every rank can map the same memory. Its name is gone on return."""
         if group.size == 1 or len(set(group.share(_network_namespace()))) > 1:
             return None
@@ -45,7 +45,7 @@ class SharedMemory:
     def waiting(self) -> bool:
         return bool(self._flags[exchange.WAITING])
 
-    def call(self, x: Tensor, out: Tensor, widths: Sequence[int], *, adds: bool) -> Call:
+    def call(self, x: Tensor, out: Tensor, widths: Sequence[int], *, adds: bool) -> KernelCall:
         if max(widths) > exchange.SLOT_FLOATS:
             raise ValueError(f"a rank's {max(widths)} columns exceed {exchange.SLOT_FLOATS}")
         group, key = self._group, tuple(widths)
@@ -62,7 +62,7 @@ class SharedMemory:
             status=self._status,
             timeout=group.timeout,
         )
-        return Call(exchange.exchange, arguments, ALL_ROWS)
+        return KernelCall(exchange.exchange, arguments, ALL_ROWS)
 
     def check(self) -> None:
         if (rank := self._flags[exchange.LOST_RANK]) >= 0:

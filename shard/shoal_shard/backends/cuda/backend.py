@@ -29,7 +29,7 @@ from shoal_shard.backends.cuda.operations import (
 from shoal_shard.backends.reference import ReferenceBackend
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
-from shoal_shard.hardware.ranks import Group
+from shoal_shard.hardware.ranks import RankGroup
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _REPLAY_TOLERANCE = 0.1
 class CudaBackend(ReferenceBackend):
     name = "cuda"
 
-    def __init__(self, config: ShardConfig, group: Group, dtype: torch.dtype) -> None:
+    def __init__(self, config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> None:
         super().__init__(config, group, dtype)
         self._operations = KERNELS
         self._graph_sizes = group.share(config.cuda_graphs)[0]  # hosts may be given different flags
