@@ -28,8 +28,7 @@ class Request:
 
     sample: bool = False
     seed: int | None = None
-    # By the names that the shards' logits processors declare: temperature, top_k, top_p, min_p,
-    # typical_p, repetition_penalty, frequency_penalty, presence_penalty, min_new_tokens, watermark.
+    # By the names that the shards' logits processors declare, such as `temperature`.
     parameters: Mapping[str, float] = field(default_factory=dict)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     grammar: Grammar | None = None

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shoal_proto.parameters import NAMED_PARAMETERS, NamedParameter
+
 if TYPE_CHECKING:
     from shoal import Client
 
@@ -78,8 +80,14 @@ def _read_schema(_context: click.Context, _option: click.Parameter, path: Path |
         raise click.BadParameter(f"{path} is not JSON: {error}") from None
 
 
+def _flag_type(named: NamedParameter) -> Any:
+    maximum = named.maximum if math.isfinite(named.maximum) else None
+    number_range: Any = click.FloatRange if named.value_type is float else click.IntRange
+    return number_range(named.minimum, maximum, min_open=named.exclusive_minimum)
+
+
 def _generation_flags(max_new_tokens: int | None) -> dict[str, dict[str, Any]]:
-    count, share = click.IntRange(min=1), click.FloatRange(0, 1, min_open=True)
+    count = click.IntRange(min=1)
     return {
         "max_new_tokens": {
             "type": count,
@@ -87,13 +95,15 @@ def _generation_flags(max_new_tokens: int | None) -> dict[str, dict[str, Any]]:
             "show_default": True if max_new_tokens else "as many as fit",
             "help": "The longest answer.",
         },
-        "temperature": {"type": click.FloatRange(min=0), "help": "0 is greedy."},
-        "top_k": {"type": count, "help": "Sample from this many likeliest tokens."},
-        "top_p": {"type": share, "help": "Sample from the likeliest tokens that sum to this."},
-        "min_p": {"type": share, "help": "Drop tokens under this share of the likeliest."},
-        "repetition_penalty": {"type": float, "help": "Above 1 discourages repeats."},
-        "frequency_penalty": {"type": float, "help": "Above 0 discourages frequent tokens."},
-        "presence_penalty": {"type": float, "help": "Above 0 discourages used tokens."},
+        **{
+            name: {"type": _flag_type(named), "help": named.description}
+            for name, named in NAMED_PARAMETERS.items()
+            if named.has_flag
+        },
+        "temperature": {
+            "type": click.FloatRange(min=0),
+            "help": "Divides the logits. 0 is greedy.",
+        },
         "seed": {"type": click.IntRange(0, 2**64 - 1), "help": "Makes sampling repeatable."},
         "stop": {"multiple": True, "help": "End the answer at this text. Repeatable."},
         "ignore_eos": {"is_flag": True, "help": "Go on past the model's end of text."},

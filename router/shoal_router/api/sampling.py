@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_router.info import EngineInfo
 from shoal_router.request import Grammar, Request
 
 SEED_RANGE = 2**64
 JSON_OBJECT = Grammar("json_schema", '{"type": "object"}')
 
-_IMPLY_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
-_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
-# The logits processors' parameters that have a field of the same name in every API.
-PARAMETERS = (*_IMPLY_SAMPLING, *_PENALTIES, "min_new_tokens", "watermark")
+_IMPLY_SAMPLING = [name for name, named in NAMED_PARAMETERS.items() if named.implies_sampling]
 
 
 def implies_sampling(parameters: Mapping[str, float]) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
 from shoal_router.text.grammar import GrammarCompiler
@@ -17,7 +18,7 @@ from shoal_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_SAMPLING_KEYS = [name for name, named in NAMED_PARAMETERS.items() if named.in_generation_config]
 # Keys of generation_config.json that Shoal reads, or that have no bearing on the output.
 _KNOWN_KEYS = {
     *_SAMPLING_KEYS,

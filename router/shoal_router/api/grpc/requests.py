@@ -6,9 +6,10 @@ from dataclasses import replace
 from pydantic_core import from_json
 
 from shoal_proto import generation_pb2 as pb
+from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_router.api.call import Call
 from shoal_router.api.errors import Refused, ToolError
-from shoal_router.api.sampling import JSON_OBJECT, PARAMETERS, with_sampling
+from shoal_router.api.sampling import JSON_OBJECT, with_sampling
 from shoal_router.chat.conversation import Chat, Message, Tool, ToolCall, check_chat_size
 from shoal_router.chat.prompt import ChatPrompt, chat_prompt
 from shoal_router.errors import shown
@@ -37,7 +38,7 @@ async def translate(
 
 def _request(request_id: str, given: pb.Parameters) -> Request:
     fields = {field.name: value for field, value in given.ListFields()}
-    named = {name: fields[name] for name in PARAMETERS if name in fields}
+    named = {name: fields[name] for name in NAMED_PARAMETERS if name in fields}
     return Request(
         id=request_id,
         prompt="",

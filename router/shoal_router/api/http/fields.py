@@ -5,12 +5,13 @@ Bodies check types. The engine checks values, so that a limit is stated once for
 
 import json
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_router.api.errors import Refused
-from shoal_router.api.sampling import JSON_OBJECT, PARAMETERS
+from shoal_router.api.sampling import JSON_OBJECT
 from shoal_router.errors import shown
 from shoal_router.request import Grammar
 
@@ -58,19 +59,23 @@ class GrammarSpec(Body):
         return wrapper["schema"]
 
 
-class SamplingFields(Body):
+def _named_parameter_fields() -> dict[str, Any]:
+    types: dict[type, Any] = {float: float, int: Integer, bool: bool}
+    return {
+        name: (types[named.value_type] | None, Field(None, description=named.description))
+        for name, named in NAMED_PARAMETERS.items()
+    }
+
+
+if TYPE_CHECKING:
+    _NamedParameters = Body
+else:
+    _NamedParameters = create_model("NamedParameters", __base__=Body, **_named_parameter_fields())
+
+
+class SamplingFields(_NamedParameters):
     """A field that is null or absent is off."""
 
-    temperature: float | None = Field(None, description="Divides the logits.")
-    top_k: Integer | None = Field(None, description="Keep the k likeliest tokens.")
-    top_p: float | None = Field(None, description="Keep the likeliest tokens up to this mass.")
-    min_p: float | None = Field(None, description="Keep tokens this likely, relative to the best.")
-    typical_p: float | None = Field(None, description="Keep the most typical, up to this mass.")
-    repetition_penalty: float | None = Field(None, description="On tokens in prompt or output.")
-    frequency_penalty: float | None = Field(None, description="Times the count in the output.")
-    presence_penalty: float | None = Field(None, description="Once, if in the output.")
-    min_new_tokens: Integer | None = Field(None, description="No EOS before this many tokens.")
-    watermark: bool | None = None
     extra_parameters: Numbers | None = Field(
         None, description="Parameters of logits processors that have no field here."
     )
@@ -82,7 +87,7 @@ class SamplingFields(Body):
     cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
 
     def processor_parameters(self) -> dict[str, float]:
-        values = {name: getattr(self, name) for name in PARAMETERS}
+        values = {name: getattr(self, name) for name in NAMED_PARAMETERS}
         given = {name: value for name, value in values.items() if value is not None}
         return {**(self.extra_parameters or {}), **given}
 

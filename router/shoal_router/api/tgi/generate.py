@@ -100,8 +100,8 @@ async def _answers(
 def _request(request_id: str, body: GenerateRequest) -> Request:
     given = body.parameters
     parameters = given.processor_parameters()
-    if given.temperature == 1 and (given.best_of or 1) == 1:
-        del parameters["temperature"]  # to TGI it is the same as none, and implies no sampling
+    if parameters.get("temperature") == 1 and (given.best_of or 1) == 1:
+        del parameters["temperature"]  # TGI treats 1 as unset, so it does not turn sampling on
     return Request(
         id=request_id,
         prompt=body.inputs,

@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_proto.shard_pb2 import Parameter
 from shoal_shard.backends.base import Backend
 from shoal_shard.hardware.staging import Staging
@@ -89,6 +90,20 @@ class ScalarProcessor(Processor):
         if values.count(neutral) == len(values):
             return None
         return staging.put_floats([_representable(value) for value in values])
+
+
+def named_parameter(name: str) -> Parameter:
+    """The declaration of a parameter that has its own field in the APIs."""
+    named = NAMED_PARAMETERS[name]
+    return Parameter(
+        name=name,
+        description=named.description,
+        neutral=named.neutral,
+        minimum=named.minimum,
+        maximum=named.maximum,
+        exclusive_minimum=named.exclusive_minimum,
+        integer=named.value_type is not float,
+    )
 
 
 def _representable(value: float) -> float:

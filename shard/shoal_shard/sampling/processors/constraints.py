@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal_proto.shard_pb2 import Parameter
 from shoal_shard.hardware.staging import Staging
-from shoal_shard.sampling.processors.base import History, Processor, ScalarProcessor
+from shoal_shard.sampling.processors.base import (
+    History,
+    Processor,
+    ScalarProcessor,
+    named_parameter,
+)
 from shoal_shard.step.reading import Draw
 
 
@@ -33,12 +37,7 @@ class LogitBias(Processor):
 
 
 class MinNewTokens(ScalarProcessor):
-    parameter = Parameter(
-        name="min_new_tokens",
-        description="Rules out the end-of-sequence tokens until this many have been generated.",
-        maximum=math.inf,
-        integer=True,
-    )
+    parameter = named_parameter("min_new_tokens")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         too_short = history.lengths - history.prompt_lengths < argument

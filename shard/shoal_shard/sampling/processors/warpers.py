@@ -4,54 +4,32 @@ import math
 
 from torch import Tensor
 
-from shoal_proto.shard_pb2 import Parameter
-from shoal_shard.sampling.processors.base import History, ScalarProcessor
+from shoal_shard.sampling.processors.base import History, ScalarProcessor, named_parameter
 
 
 class Temperature(ScalarProcessor):
-    parameter = Parameter(
-        name="temperature",
-        description="Divides the logits.",
-        neutral=1,
-        exclusive_minimum=True,
-        maximum=math.inf,
-    )
+    parameter = named_parameter("temperature")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         logits /= argument[:, None]
 
 
 class TopK(ScalarProcessor):
-    parameter = Parameter(
-        name="top_k",
-        description="Keeps this many of the likeliest tokens, and any that tie with the last.",
-        maximum=math.inf,
-        integer=True,
-    )
+    parameter = named_parameter("top_k")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         self.setup.backend.keep_best(logits, logits, argument, by_mass=False)
 
 
 class TopP(ScalarProcessor):
-    parameter = Parameter(
-        name="top_p",
-        description="Keeps the likeliest tokens until their probabilities add up to this.",
-        neutral=1,
-        exclusive_minimum=True,
-        maximum=1,
-    )
+    parameter = named_parameter("top_p")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         self.setup.backend.keep_best(logits, logits, argument, by_mass=True)
 
 
 class MinP(ScalarProcessor):
-    parameter = Parameter(
-        name="min_p",
-        description="Keeps tokens that have at least this share of the likeliest's probability.",
-        maximum=1,
-    )
+    parameter = named_parameter("min_p")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         # In float64: torch's float32 logarithm rounds differently in different places of a batch.
@@ -60,13 +38,7 @@ class MinP(ScalarProcessor):
 
 
 class TypicalP(ScalarProcessor):
-    parameter = Parameter(
-        name="typical_p",
-        description="Keeps the tokens whose surprise is nearest the entropy, up to this mass.",
-        neutral=1,
-        exclusive_minimum=True,
-        maximum=1,
-    )
+    parameter = named_parameter("typical_p")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         # Surprise minus entropy is the mean logit minus the token's own.

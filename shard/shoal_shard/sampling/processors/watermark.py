@@ -3,19 +3,13 @@
 import torch
 from torch import Tensor
 
-from shoal_proto.shard_pb2 import Parameter
-from shoal_shard.sampling.processors.base import History, ScalarProcessor
+from shoal_shard.sampling.processors.base import History, ScalarProcessor, named_parameter
 
 _HASH_KEY = 15485863
 
 
 class Watermark(ScalarProcessor):
-    parameter = Parameter(
-        name="watermark",
-        description="Favours a part of the vocabulary that the previous token determines.",
-        maximum=1,
-        integer=True,
-    )
+    parameter = named_parameter("watermark")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         # Detectors expect torch's own permutation, which is seeded on the host, a row at a time.
