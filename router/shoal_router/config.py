@@ -46,7 +46,7 @@ class RouterConfig:
     port: int  # 0 picks a free one
     grpc_port: int  # 0 picks a free one
     api_key: str | None
-    tls_cert: Path | None
+    tls_cert: Path | None  # the launcher has checked that both are set, or neither
     tls_key: Path | None
     cors_allow_origin: tuple[str, ...]
     graceful_termination_timeout: float

@@ -128,10 +128,8 @@ async def _first(*tasks: asyncio.Task[Any], timeout: float | None = None) -> Non
 
 
 def _check_tls(config: RouterConfig) -> None:
-    if config.tls_cert is None and config.tls_key is None:
+    if config.tls_cert is None:
         return
-    if config.tls_cert is None or config.tls_key is None:
-        raise RouterError("TLS needs both --tls-cert and --tls-key")
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(config.tls_cert, config.tls_key, password="")

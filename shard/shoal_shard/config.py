@@ -9,6 +9,31 @@ class StartupError(Exception):
     """The shard cannot start, for a reason that one line explains."""
 
 
+@dataclass(frozen=True)
+class BackendEntry:
+    """What is known of a back end without importing it, and so without importing torch."""
+
+    class_path: str
+    device: str | None = None  # the one device that it runs on; None for any
+
+
+# The choices of --backend.
+BACKENDS = {
+    "cpu": BackendEntry("shoal_shard.backends.cpu.backend:CpuBackend", device="cpu"),
+    "cuda": BackendEntry("shoal_shard.backends.cuda.backend:CudaBackend", device="cuda"),
+    "reference": BackendEntry("shoal_shard.backends.reference:ReferenceBackend"),
+}
+
+
+def require_enough_heads(model_id: str, heads: int, world_size: int) -> None:
+    """Every shard takes at least one attention head."""
+    if world_size > heads:
+        raise StartupError(
+            f"{world_size} shards are too many for {model_id}, which has "
+            f"{heads} attention heads: any count from 1 to {heads} works"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardConfig:
     model_id: str
@@ -25,7 +50,7 @@ class ShardConfig:
 
     device: str  # cpu or cuda
     device_index: int  # among the GPUs that this process sees
-    backend: str  # auto, or a name in shoal_shard.backends
+    backend: str  # auto, or a name in BACKENDS
     threads: int | None  # None divides this host's cores among its ranks
     cuda_memory_fraction: float
     cuda_graphs: tuple[int, ...]
@@ -37,5 +62,5 @@ class ShardConfig:
 
     listen: str  # unix:/path or host:port
     shard_secret: str | None
-    shard_tls_cert: Path | None
+    shard_tls_cert: Path | None  # the launcher has checked that both are set, or neither
     shard_tls_key: Path | None

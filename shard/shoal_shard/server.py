@@ -74,10 +74,8 @@ def serve(config: ShardConfig) -> None:
 
 def _credentials(config: ShardConfig) -> grpc.ServerCredentials | None:
     certificate, key = config.shard_tls_cert, config.shard_tls_key
-    if not certificate and not key:
+    if not (certificate and key):
         return None
-    if not certificate or not key:
-        raise StartupError("--shard-tls-cert and --shard-tls-key go together")
     try:
         return grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
     except OSError as error:

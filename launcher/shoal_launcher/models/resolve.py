@@ -12,6 +12,7 @@ from typing import Any
 
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings.declarations import Settings
+from shoal_shard.config import StartupError, require_enough_heads
 
 logger = logging.getLogger(__name__)
 
@@ -80,14 +81,14 @@ def weight_files(folder: Path, entry: str) -> list[str]:
     return sorted(set(read_json(folder / entry).get("weight_map", {}).values()))
 
 
-def require_enough_heads(config: dict[str, Any], settings: Settings) -> None:
+def _check_heads(config: dict[str, Any], settings: Settings) -> None:
     config = config.get("text_config") or config
     heads = next((config[key] for key in _HEAD_COUNT_KEYS if key in config), None)
-    if isinstance(heads, int) and settings.world_size > heads:
-        raise LaunchError(
-            f"{settings.world_size} shards are too many for {settings.model_id}, which has "
-            f"{heads} attention heads: any count from 1 to {heads} works"
-        )
+    try:
+        if isinstance(heads, int):
+            require_enough_heads(settings.model_id, heads, settings.world_size)
+    except StartupError as error:
+        raise LaunchError(str(error)) from None
 
 
 def resolve_model(settings: Settings, *, weights: bool = True) -> Settings:
@@ -101,7 +102,7 @@ def resolve_model(settings: Settings, *, weights: bool = True) -> Settings:
         layout = replace(layout, weights=())
     override = settings.weights_cache_override
     source = str(override.absolute()) if override else settings.model_id
-    check = partial(require_enough_heads, settings=settings)
+    check = partial(_check_heads, settings=settings)
     found = _resolve(source, settings.revision, layout, settings, check)
     return replace(
         settings, model_path=found.path, model_sha=found.sha, model_pipeline_tag=found.pipeline_tag

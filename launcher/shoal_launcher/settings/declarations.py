@@ -25,6 +25,7 @@ from shoal_launcher.settings.flags import (
     Role,
 )
 from shoal_launcher.settings.tgi import TgiSettings
+from shoal_shard.config import BACKENDS
 
 LAUNCHER = Role.LAUNCHER
 ROUTER = Role.LAUNCHER | Role.ROUTER
@@ -111,7 +112,7 @@ class HardwareSettings:
         "true insists on two shards or more; false means one, unless --num-shard is given.",
     )] = None
     backend: Annotated[str, Flag(
-        SHARDS, Choice(["auto", "cpu", "cuda", "reference"]),
+        SHARDS, Choice(["auto", *BACKENDS]),
         "The kernels: auto takes the device's own, and reference is plain torch.", own=True,
     )] = "auto"
     threads: Annotated[int | None, Flag(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings.declarations import Settings
+from shoal_shard.config import BACKENDS
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,10 @@ def assign(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> 
 
 def _choose_device(settings: Settings, gpus: int, torch_has_cuda: bool) -> str:
     device = settings.device
-    if settings.backend in ("cpu", "cuda"):
-        if device not in ("auto", settings.backend):
+    if settings.backend != "auto" and (required := BACKENDS[settings.backend].device):
+        if device not in ("auto", required):
             raise LaunchError(f"--backend {settings.backend} cannot run on --device {device}")
-        device = settings.backend
+        device = required
     if device == "auto":
         return "cuda" if gpus and torch_has_cuda else "cpu"
     if device == "cuda" and not gpus:

@@ -7,17 +7,10 @@ from pkgutil import resolve_name
 import torch
 
 from shoal_shard.backends.base import Backend
-from shoal_shard.config import ShardConfig, StartupError
+from shoal_shard.config import BACKENDS, ShardConfig, StartupError
 from shoal_shard.hardware.ranks import RankGroup
 
 logger = logging.getLogger(__name__)
-
-# By name, so that only the one in use is imported.
-BACKENDS = {
-    "reference": "shoal_shard.backends.reference:ReferenceBackend",
-    "cpu": "shoal_shard.backends.cpu.backend:CpuBackend",
-    "cuda": "shoal_shard.backends.cuda.backend:CudaBackend",
-}
 
 
 def choose_dtype(config: ShardConfig, stored: torch.dtype | None) -> torch.dtype:
@@ -34,10 +27,6 @@ def choose_dtype(config: ShardConfig, stored: torch.dtype | None) -> torch.dtype
 
 def create_backend(config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> Backend:
     name = config.device if config.backend == "auto" else config.backend
-    if name not in BACKENDS:
-        raise StartupError(f"there is no {name} back end; choose from {', '.join(BACKENDS)}")
-    if name == "cpu" and config.device != "cpu":
-        raise StartupError(f"the cpu back end needs --device cpu, not {config.device}")
     if config.quantize and name != "cpu":
         raise StartupError(f"--quantize {config.quantize} needs the cpu back end, not {name}")
     if name == "cuda" and (problem := group.any_problem(_triton_problem())):
@@ -45,7 +34,7 @@ def create_backend(config: ShardConfig, group: RankGroup, dtype: torch.dtype) ->
             raise StartupError(problem)
         logger.error("FALLING BACK to the reference back end, which is far slower: %s", problem)
         name = "reference"
-    backend: Backend = resolve_name(BACKENDS[name])(config, group, dtype)
+    backend: Backend = resolve_name(BACKENDS[name].class_path)(config, group, dtype)
     return backend
 
 

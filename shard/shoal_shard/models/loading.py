@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoal_shard.backends import choose_dtype, create_backend
-from shoal_shard.config import ShardConfig, StartupError
+from shoal_shard.config import ShardConfig, StartupError, require_enough_heads
 from shoal_shard.hardware import host
 from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.architectures import find_architecture
@@ -51,10 +51,8 @@ def _load(shard: ShardConfig, group: RankGroup) -> LoadedModel:
     if native is None:
         _require_fallback_flags(shard, group, kind)
         shard = replace(shard, backend="reference")
-    elif group.size > (heads := text.num_attention_heads):
-        raise StartupError(
-            f"{group.size} shards exceed the model's {heads} heads; use 1 to {heads}"
-        )
+    else:  # the launcher cannot check a config.json that leaves the count to transformers' default
+        require_enough_heads(shard.model_id, text.num_attention_heads, group.size)
 
     checkpoint = Checkpoint(shard.model_path)
     adapters = [Adapter(name, folder) for name, folder in shard.lora_adapters.items()]
