@@ -19,6 +19,7 @@ from shoal_router.api.ports import Port
 from shoal_router.api.service import Service
 from shoal_router.config import RouterConfig
 from shoal_router.engine.engine import Engine
+from shoal_router.engine.recovery import OnShardFailure
 from shoal_router.errors import RouterError
 from shoal_router.text.loading import hide_torch
 
@@ -34,12 +35,13 @@ _FLUSH_SECONDS = 1
 def serve(
     config: RouterConfig,
     on_ready: Callable[[int, int], None],
-    on_shard_failure: Callable[[int, str], None],
+    on_shard_failure: OnShardFailure,
 ) -> None:
     """Blocks until a signal to stop, then drains and returns. A second signal exits at once.
 
     Calls `on_ready(http port, gRPC port)` once both are open, and `on_shard_failure(rank, reason)`
-    as soon as the shards fail. Raises RouterError if it cannot start, or they have failed for good.
+    as soon as the shards fail; that returns whether to wait for new ones. Raises RouterError if the
+    router cannot start, or the shards have failed for good.
     """
 
     async def main() -> None:
@@ -75,7 +77,7 @@ def _on_signal(number: int, stop: asyncio.Event) -> None:
 async def run(
     config: RouterConfig,
     on_ready: Callable[[int, int], None],
-    on_shard_failure: Callable[[int, str], None],
+    on_shard_failure: OnShardFailure,
     stop: asyncio.Event,
 ) -> None:
     """As `serve`, on the running loop, with `stop` in place of signals."""

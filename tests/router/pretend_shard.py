@@ -202,7 +202,9 @@ async def pretend_config(*shards, **settings):
 
 
 @contextlib.asynccontextmanager
-async def pretend_engine(*shards, on_shard_failure=lambda rank, reason: None, **settings):
+async def pretend_engine(*shards, on_shard_failure=None, **settings):
+    restarts = iter(range(settings.get("max_shard_restarts", 0)))
+    on_shard_failure = on_shard_failure or (lambda *_: next(restarts, None) is not None)
     async with pretend_config(*(shards or [PretendShard()]), **settings) as config:
         engine = await Engine.start(config, on_shard_failure)
         try:

@@ -271,5 +271,7 @@ async def test_a_stopping_server_does_not_wait_for_a_restart():
         await until(lambda: not engine.healthy)
         waiting = await begin(engine)
         engine.stop_recovering()
-        with pytest.raises(Unavailable, match="shards are down"):
+        with pytest.raises(
+            Unavailable, match="shards are down: shard rank 0 failed: out of memory"
+        ):
             await waiting.collect()

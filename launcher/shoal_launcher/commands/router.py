@@ -34,8 +34,9 @@ def _run(settings: Settings) -> None:
             if not parent.tell("ready", http_port=http_port, grpc_port=grpc_port):
                 announce.ready(config, http_port, grpc_port)
 
-        def on_shard_failure(rank: int, reason: str) -> None:
+        def on_shard_failure(rank: int, reason: str) -> bool:
             parent.tell("shard_failed", rank=rank, reason=reason)
+            return settings.max_shard_restarts > 0
 
         from shoal_router.server import serve
 

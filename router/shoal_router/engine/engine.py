@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -11,7 +11,7 @@ from shoal_router.engine.admission import RequestSlots
 from shoal_router.engine.generation import Generation
 from shoal_router.engine.job import Job
 from shoal_router.engine.limits import cost_model, kv_cache
-from shoal_router.engine.recovery import Recovery
+from shoal_router.engine.recovery import OnShardFailure, Recovery
 from shoal_router.engine.startup import Started, start_up
 from shoal_router.engine.step_loop import StepLoop
 from shoal_router.engine.thread_pools import ThreadPools
@@ -38,9 +38,7 @@ class Engine:
     """
 
     @classmethod
-    async def start(
-        cls, config: RouterConfig, on_shard_failure: Callable[[int, str], None]
-    ) -> Self:
+    async def start(cls, config: RouterConfig, on_shard_failure: OnShardFailure) -> Self:
         """Waits for the shards and warms them up. Raises RouterError. May be cancelled."""
         workers = ThreadPools(config.validation_workers)
         try:
@@ -55,7 +53,7 @@ class Engine:
         config: RouterConfig,
         started: Started,
         workers: ThreadPools,
-        on_shard_failure: Callable[[int, str], None],
+        on_shard_failure: OnShardFailure,
     ) -> None:
         self.info = info = started.info
         self.tokenizer = started.text.tokenizer
@@ -69,15 +67,15 @@ class Engine:
         warm = started.warm
         scheduler = Scheduler(started.step_limits, kv_cache(warm, info), cost_model(warm))
         self.metrics = Metrics(info, scheduler, self._places)
-        self._batcher = StepLoop(
+        self._step_loop = StepLoop(
             scheduler,
             self.metrics,
             steps_in_flight=info.steps_in_flight,
             step_timeout=config.step_timeout,
             on_end=lambda job: self._places.release(1, background=job.sequence.background),
         )
-        self._supervisor = Recovery(
-            config, started, scheduler, self._batcher, self.metrics, on_shard_failure
+        self._recovery = Recovery(
+            config, started, scheduler, self._step_loop, self.metrics, on_shard_failure
         )
         self._running = asyncio.create_task(self._run())
 
@@ -143,7 +141,7 @@ class Engine:
     @property
     def healthy(self) -> bool:
         """False while the shards are down or restarting, and once stopped."""
-        return self._supervisor.serving and self._refusal is None
+        return self._recovery.outage is None and self._refusal is None
 
     async def wait_failed(self) -> RouterError:
         """Returns the error to exit with, once the shards have failed for good.
@@ -154,26 +152,26 @@ class Engine:
 
     def stop_recovering(self) -> None:
         """Call on a signal to stop: nobody will restart the shards, so no request should wait."""
-        self._supervisor.restarts_left = 0
-        if not self._supervisor.serving:
-            self.stop(f"{_STOPPING} while its shards are down")
+        self._recovery.enabled = False
+        if outage := self._recovery.outage:
+            self.stop(f"{_STOPPING} while its shards are down: {outage}")
 
     def stop(self, reason: str) -> None:
         """Ends every open generation with Unavailable(reason), and admits no more."""
         self._refusal = self._refusal or reason
-        self._batcher.fail(Unavailable(reason))
+        self._step_loop.fail(Unavailable(reason))
 
     async def close(self) -> None:
         """Ends whatever is open and disconnects from the shards. Always call it last."""
         self.stop(_STOPPING)
         self._running.cancel()
         await asyncio.wait([self._running])
-        await self._supervisor.close()
+        await self._recovery.close()
         self._workers.close()
 
     async def _run(self) -> RouterError:
         try:
-            error = await self._supervisor.run()
+            error = await self._recovery.run()
         except Exception as bug:  # no request may be left waiting for a loop that has gone
             logger.exception("The step loop failed")
             error = RouterError(f"the router failed: {bug!r}")
@@ -181,8 +179,8 @@ class Engine:
         return error
 
     def _start(self, prepared: Prepared, background: bool) -> Generation:
-        job = Job(prepared, self._text, background, self._batcher.cancel)
-        self._batcher.add(job)
+        job = Job(prepared, self._text, background, self._step_loop.cancel)
+        self._step_loop.add(job)
         return job.generation
 
     def _check_open(self) -> None:

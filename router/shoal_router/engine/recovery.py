@@ -1,4 +1,4 @@
-"""Keeps the step loop running across failures of the shards, while restarts remain."""
+"""Keeps the step loop running when the shards fail and are replaced."""
 
 import logging
 from collections.abc import Callable
@@ -17,6 +17,10 @@ from shoal_router.shards.joining import join
 
 logger = logging.getLogger(__name__)
 
+# Is told the rank at fault and the reason, and returns whether to wait for new shards. The router
+# does not restart shards, so it does not count restarts either.
+OnShardFailure = Callable[[int, str], bool]
+
 
 class Recovery:
     def __init__(
@@ -24,35 +28,34 @@ class Recovery:
         config: RouterConfig,
         started: Started,
         scheduler: Scheduler,
-        batcher: StepLoop,
+        step_loop: StepLoop,
         metrics: Metrics,
-        on_shard_failure: Callable[[int, str], None],
+        on_shard_failure: OnShardFailure,
     ) -> None:
         self._config = config
         self._started = started
         self._scheduler = scheduler
-        self._batcher = batcher
+        self._step_loop = step_loop
         self._metrics = metrics
         self._on_shard_failure = on_shard_failure
         self._group = started.group
-        self._suspects: set[Sequence] = set()  # running at the last failure
-        self.restarts_left = config.max_shard_restarts
-        self.serving = True
+        self._suspects: set[Sequence] = set()  # those that were running at the last failure
+        self.enabled = True
+        self.outage: ShardFailure | None = None  # why the shards are down, while they are
 
     async def run(self) -> RouterError:
         """Returns once the shards have failed for good."""
         while True:
             try:
-                if not self.serving:
+                if self.outage:
                     await self._recover()
-                await self._group.supervise(self._batcher.run(self._group))
+                await self._group.supervise(self._step_loop.run(self._group))
             except ShardFailure as failure:
-                was_serving, self.serving = self.serving, False
+                was_serving, self.outage = self.outage is None, failure
                 self._metrics.count_shard_failure(failure.rank)
-                self._on_shard_failure(failure.rank, failure.reason)
-                if not self.restarts_left:
+                may_restart = self._on_shard_failure(failure.rank, failure.reason)
+                if not (may_restart and self.enabled):
                     return failure
-                self.restarts_left -= 1
                 logger.warning("Waiting for a restart, as %s", failure)
                 if was_serving:
                     self._fail_suspects(failure)
@@ -63,10 +66,10 @@ class Recovery:
         await self._group.close()
 
     def _fail_suspects(self, failure: ShardFailure) -> None:
-        """A request that crashes the shards must not do so for ever."""
+        """Fails the requests that ran during the previous failure too: one may be the cause."""
         running = set(self._scheduler.running)
         error = Unavailable(f"{failure}; not retried, as it ran during two failures in a row")
-        self._batcher.fail(error, running & self._suspects)
+        self._step_loop.fail(error, running & self._suspects)
         self._suspects = running
 
     async def _recover(self) -> None:
@@ -77,7 +80,7 @@ class Recovery:
         _check_capacity(warm, info.max_total_tokens)
         self._scheduler.restart(kv_cache(warm, info), cost_model(warm))
         self._metrics.count_restart()
-        self.serving = True
+        self.outage = None
         logger.info("The shards are back; resuming %d requests", len(self._scheduler.waiting))
 
 
