@@ -181,7 +181,7 @@ class _State(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler, places = self._scheduler, self._places
-        pool, totals, running = scheduler.cache.pool, scheduler.totals, scheduler.running
+        blocks, totals, running = scheduler.cache.usage(), scheduler.totals, scheduler.running
         gauges = [
             ("tgi_queue_size", "Sequences waiting to run", len(scheduler.waiting)),
             ("tgi_batch_current_size", "Sequences running", len(running)),
@@ -197,9 +197,9 @@ class _State(Collector):
                 places.taken,
             ),
             ("shoal_background_waiting", "Background requests with no place", places.num_waiting),
-            ("shoal_kv_blocks", "Blocks in the KV cache", pool.num_blocks),
-            ("shoal_kv_blocks_used", "Held by running sequences", pool.num_blocks - pool.num_free),
-            ("shoal_kv_blocks_cached", "Free, and holding a prefix", pool.num_cached),
+            ("shoal_kv_blocks", "Blocks in the KV cache", blocks.total),
+            ("shoal_kv_blocks_used", "Held by running sequences", blocks.held),
+            ("shoal_kv_blocks_cached", "Free, and holding a prefix", blocks.cached),
         ]
         counters = [
             ("shoal_prompt_tokens", "Prompt tokens, cached or not", totals.prompt_tokens),

@@ -7,7 +7,7 @@ import pytest
 from shoal_proto import shard_pb2
 from shoal_router.scheduling.budget import MIN_PREFILL_TOKENS, CostModel, attended_by
 from shoal_router.scheduling.caches.blocks import BlockPool, root_digest
-from shoal_router.scheduling.caches.paged import KvCache
+from shoal_router.scheduling.caches.paged import PagedCache
 from shoal_router.scheduling.drafting import NgramDrafter
 from shoal_router.scheduling.scheduler import Scheduler, StepLimits
 from shoal_router.scheduling.sequence import NO_ROW, Sequence
@@ -41,7 +41,7 @@ class Rig:
         self.shape = blocks, block_size
         self.caching = caching
         self.in_flight = in_flight
-        self.scheduler = Scheduler(self.limits, KvCache(*self.shape, caching), COST)
+        self.scheduler = Scheduler(self.limits, PagedCache(*self.shape, caching), COST)
         self.open = {}  # sequence: (its prompt, its adapter)
         self.finished = 0
         self._start_model()
@@ -75,7 +75,7 @@ class Rig:
         self.scheduler.remove(sequence)
 
     def crash(self):
-        self.scheduler.restart(KvCache(*self.shape, self.caching), COST)
+        self.scheduler.restart(PagedCache(*self.shape, self.caching), COST)
         self._start_model()
 
     def step(self):
@@ -131,8 +131,9 @@ class Rig:
         return bool(plan.sequences)
 
     def _audit_blocks(self):
-        pool = self.scheduler.cache.pool
-        held = Counter(block for each in self.scheduler.running for block in each.blocks)
+        pool, tables = self.scheduler.cache._pool, self.scheduler.cache._tables
+        assert tables.keys() == set(self.scheduler.running)
+        held = Counter(block for table in tables.values() for block in table.blocks)
         assert sorted([*held, *pool._blank, *pool._cached]) == list(range(len(pool._holders)))
         assert pool.num_free == pool.num_blocks - len(held)
         assert all(pool._holders[block] == count for block, count in held.items())
@@ -201,7 +202,7 @@ def run_at_random(seed):
         rig.step()
     rig.run()
     assert rig.finished + cancelled == len(added)
-    assert not rig.model.rows and rig.scheduler.cache.pool.num_free == rig.shape[0]
+    assert not rig.model.rows and rig.scheduler.cache.usage().held == 0
     return rig.scheduler.totals
 
 
@@ -298,7 +299,7 @@ def test_blocks_are_not_reserved_for_tokens_to_come():
     for seed in range(10):
         rig.add(prompt_of(4, seed), 390)
     assert len(rig.step().admitted) == 10
-    assert rig.scheduler.cache.pool.num_free == 90
+    assert rig.scheduler.cache.usage().held == 10
 
 
 def test_chunks_are_timed_only_while_streams_run():

@@ -8,7 +8,7 @@ from shoal_router.engine.validation import MAX_LOGIT_BIAS_ENTRIES, usable_defaul
 from shoal_router.errors import RouterError
 from shoal_router.info import EngineInfo
 from shoal_router.scheduling.budget import CostModel
-from shoal_router.scheduling.caches.paged import KvCache
+from shoal_router.scheduling.caches.paged import PagedCache
 from shoal_router.scheduling.scheduler import StepLimits
 from shoal_router.text.loading import ModelText
 
@@ -61,8 +61,8 @@ def cost_model(warm: WarmupResponse) -> CostModel:
     )
 
 
-def kv_cache(warm: WarmupResponse, info: EngineInfo) -> KvCache:
-    return KvCache(warm.num_blocks, warm.block_size, info.prefix_caching)
+def kv_cache(warm: WarmupResponse, info: EngineInfo) -> PagedCache:
+    return PagedCache(warm.num_blocks, warm.block_size, info.prefix_caching)
 
 
 def engine_info(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 # However slow the model, a step that has a time limit may still prefill this many tokens.
 MIN_PREFILL_TOKENS = 16
 
-_PACE_MEMORY_SECONDS = 2.0
-# No one step counts for more than this many seconds, or as more than this many times too slow.
+_MEMORY_SECONDS = 2.0  # the average is over about this much time in steps
+# One freak step must not move the average far, so its weight and its slowdown are both capped.
 _LONGEST_SAMPLE_SECONDS, _SLOWEST_SAMPLE = 0.5, 2.5
 
 
@@ -41,27 +41,31 @@ class CostModel:
         return max(2, round(1.5 * self.step_seconds / self.token_seconds))
 
 
-class Pace:
+class Slowdown:
     """How many times longer steps take now than the cost model says.
 
-    Warm-up sees the machine for a moment, and its neighbours come and go.
+    It is a moving average. Warm-up times the machine once, but a shared host's speed drifts.
     """
 
     def __init__(self) -> None:
-        self.slowdown = 1.0
+        self.factor = 1.0
 
     def observe(self, modelled_seconds: float, seconds: float) -> None:
-        expected = self.slowdown * modelled_seconds
-        weight = min(expected, _LONGEST_SAMPLE_SECONDS) / _PACE_MEMORY_SECONDS
-        self.slowdown *= 1 + weight * (min(seconds / expected, _SLOWEST_SAMPLE) - 1)
+        expected = self.factor * modelled_seconds
+        weight = min(expected, _LONGEST_SAMPLE_SECONDS) / _MEMORY_SECONDS
+        self.factor *= 1 + weight * (min(seconds / expected, _SLOWEST_SAMPLE) - 1)
 
 
 def attended_by(start: int, count: int) -> int:
+    """The positions that a chunk's tokens attend to, added up over its tokens."""
     return count * start + count * (count + 1) // 2
 
 
 class PrefillBudget:
-    """What one step may still spend on prompts: tokens, and time once a stream is waiting on it."""
+    """What one step may still spend on prompts: tokens, and also time if the step is `timed`.
+
+    A step is timed when it samples for a stream, whose client would notice a long gap.
+    """
 
     def __init__(self, cost: CostModel, tokens: int, seconds: float, timed: bool) -> None:
         self.timed = timed

@@ -16,7 +16,8 @@ class Drafter(Protocol):
 class NgramDrafter:
     """Finds an earlier place where the last few tokens occurred, and copies what followed.
 
-    The longer the match, the longer the draft; each failure in a row asks one more matching token.
+    This is prompt-lookup decoding. A longer match gives a longer draft, and each rejected draft in
+    a row raises by one token the match that is needed.
     """
 
     _SIZES = (4, 2)

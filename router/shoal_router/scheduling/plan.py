@@ -37,5 +37,5 @@ class Plan:
         return sum(self.counts), sum(self.starts[:split]) + split + sum(chunks)
 
     def is_current(self, sequence: Sequence) -> bool:
-        """Whether this step's answer still applies: not if it has ended or been preempted."""
+        """Whether this step's result counts: not if the sequence has ended or been preempted."""
         return sequence.row >= 0 and sequence.first_plan <= self.number

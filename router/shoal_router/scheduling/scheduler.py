@@ -4,23 +4,25 @@ Invariants:
 - Every decoding sequence is in every plan, unless that plan preempts it or its last token is
   already being sampled.
 - A plan keeps within its limits on rows, prompt tokens and tokens.
-- The oldest prompt gets a share of every step, or else nothing is admitted ahead of it but, if it
-  is background work, one interactive prompt. Only the newest sequence is ever preempted. So
-  whatever fits in the cache alone finishes.
-- A sequence reads only blocks that this plan or an earlier one fills with its own tokens.
+- Nothing starves. The oldest prompt gets a share of every step. While it waits for room, no other
+  prompt is admitted, except one interactive prompt if the oldest is background work. Only the
+  newest sequence is ever preempted. So any sequence that fits in an empty cache finishes.
+- A sequence attends only to positions that this plan or an earlier one fills with its own tokens.
 - The work of planning depends on what runs, and not on how many sequences wait.
 
 A plan may be made while the one before is still unanswered. Answers are recorded in order.
 """
 
+import math
 from bisect import insort
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
+from typing import Any
 
-from shoal_router.scheduling.budget import CostModel, Pace, PrefillBudget
-from shoal_router.scheduling.caches.paged import KvCache
+from shoal_router.scheduling.budget import CostModel, PrefillBudget, Slowdown
+from shoal_router.scheduling.caches.base import KvCache, PrefixMatch
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.sequence import NO_ROW, Sequence, WaitingQueue, urgency
 
@@ -49,11 +51,11 @@ class Totals:
 
 
 class Scheduler:
-    def __init__(self, limits: StepLimits, cache: KvCache, cost: CostModel) -> None:
+    def __init__(self, limits: StepLimits, cache: KvCache[Any], cost: CostModel) -> None:
         self.limits = limits
         self.cache = cache
         self.cost = cost
-        self._pace = Pace()
+        self._slowdown = Slowdown()
         self.totals = Totals()
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
@@ -99,7 +101,7 @@ class Scheduler:
         return not any(each.constrained and each.decoding for each in self.running)
 
     def record(self, sequence: Sequence, tokens: list[int], num_drafted: int) -> None:
-        """Takes what a current entry sampled: the drafts it confirmed, and one token more."""
+        """Takes what a step sampled for a sequence: the accepted draft tokens, and one more."""
         sequence.tokens += tokens
         if num_drafted and sequence.drafter:
             accepted = len(tokens) - 1
@@ -111,28 +113,27 @@ class Scheduler:
             self.totals.accepted_tokens += accepted
 
     def observe(self, plan: Plan, seconds: float) -> None:
-        """Learns how long the shards computed a step, to size later chunks by."""
+        """Takes the time that the shards spent on a step, which corrects the size of chunks."""
         if plan.num_chunks:
-            self._pace.observe(self.cost.seconds(*plan.work()), seconds)
+            self._slowdown.observe(self.cost.seconds(*plan.work()), seconds)
 
-    def restart(self, cache: KvCache, cost: CostModel) -> None:
-        """Starts over on shards that know nothing. Whatever was running will be recomputed."""
+    def restart(self, cache: KvCache[Any], cost: CostModel) -> None:
+        """Starts over on new shards. Whatever was running will be recomputed."""
         evicted = list(self.running)
         for sequence in evicted:
             self._evict(sequence)
-        self.cache, self.cost, self._pace = cache, cost, Pace()
+        self.cache, self.cost, self._slowdown = cache, cost, Slowdown()
         self._removed_rows = []
         for sequence in evicted:
             self._enqueue(sequence)
 
     def _plan_decoding(self, plan: Plan) -> None:
-        block_size = self.cache.block_size
         # Preemption shortens `running` from its end, and so removes nothing already planned.
         for sequence in self.running:
             if not sequence.decoding or sequence.length >= sequence.max_length:
                 continue
             start = sequence.computed
-            if start == len(sequence.blocks) * block_size and not self._add_block(sequence, plan):
+            if start == sequence.reserved and not self._grow(sequence, plan):
                 break
             plan.sequences.append(sequence)
             plan.starts.append(start)
@@ -142,17 +143,17 @@ class Scheduler:
         plan.counts = [1] * plan.num_decoding
         plan.samples = [True] * plan.num_decoding
 
-    def _add_block(self, sequence: Sequence, plan: Plan) -> bool:
-        """Preempts as needed. False if the sequence had to preempt itself."""
-        while not self.cache.pool.num_free:
+    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
+        """Makes room for its next position, preempting as needed. False if it preempted itself."""
+        while self.cache.reservable(sequence) < sequence.length:
             newest = self.running[-1]
             self._evict(newest)
             self._enqueue(newest)
             self.totals.preemptions += 1
             if newest is sequence:
                 return False
-        self.cache.publish(sequence)
-        self.cache.grow(sequence, sequence.length, plan)
+        self.cache.commit(sequence)
+        self.cache.reserve(sequence, sequence.length, plan)
         return True
 
     def _plan_prompts(self, plan: Plan) -> None:
@@ -174,7 +175,7 @@ class Scheduler:
                 admitting = False
 
     def _first_in_line(self) -> Sequence:
-        """The oldest prompt; but background and interactive ones take turns at free room."""
+        """The oldest prompt, except that background and interactive ones are admitted in turn."""
         waiting = [self.waiting.oldest()] if self.waiting else []
         oldest = min(self._prefilling + waiting, key=_arrival)
         if oldest.background and oldest.row == NO_ROW and self._last_admitted_background:
@@ -185,65 +186,58 @@ class Scheduler:
     def _prefill_budget(self, plan: Plan) -> PrefillBudget:
         limits = self.limits
         tokens = min(limits.max_prefill_tokens, limits.max_step_tokens - plan.num_decoding)
-        # Where the streams alone use up the time, prompts still add half as much again.
+        # If decoding alone takes all the time allowed, prompts may still lengthen the step by half.
         work = plan.work()
-        seconds = max(limits.stream_seconds / self._pace.slowdown, 1.5 * self.cost.seconds(*work))
+        seconds = max(limits.stream_seconds / self._slowdown.factor, 1.5 * self.cost.seconds(*work))
         seconds -= self.cost.arithmetic(*work)
         return PrefillBudget(self.cost, tokens, seconds, timed=plan.num_decoding > 0)
 
     def _advance(
         self, sequence: Sequence, plan: Plan, budget: PrefillBudget, parts: int = 1
     ) -> bool:
-        """Spends up to one of the budget's `parts` on a prompt. False if nothing could be done."""
+        """Spends up to 1/`parts` of the budget on a prompt. False if nothing could be done."""
         end = len(sequence.tokens)
         if sequence.row == NO_ROW:
             if not self._free_rows:
                 return False
-            digests = self.cache.reusable_digests(sequence)
-            hits = self.cache.pool.find(digests)
-            if shared := self._find_leader(digests, len(hits)):
+            match = self.cache.match(sequence)
+            if shared := self._find_leader(match):
                 sequence, end = shared
-            elif budget.affordable(len(hits) * self.cache.block_size) and self._fits(end, hits):
-                self._admit(sequence, hits, plan)
+            elif budget.affordable(match.tokens) and self.cache.can_admit(
+                sequence, match, len(self.running)
+            ):
+                self._admit(sequence, match, plan)
             else:
                 return False
         start = sequence.computed
-        tokens = min(end - start, -(-budget.affordable(start) // parts))
+        tokens = min(end - start, math.ceil(budget.affordable(start) / parts))
         if tokens:
             budget.spend(start, tokens)
             self._add_chunk(sequence, tokens, plan)
-            # A stream begins here, and its first token should not wait for a large step.
+            # This step samples a stream's first token, so the step must now be kept short.
             if sequence.decoding and sequence.length < sequence.max_length:
                 budget.timed = True
         return tokens > 0
 
-    def _find_leader(self, digests: list[bytes], index: int) -> tuple[Sequence, int] | None:
-        """A running prompt that has yet to compute block `index`, and where it stops matching.
+    def _find_leader(self, match: PrefixMatch) -> tuple[Sequence, int] | None:
+        """A running prompt that shares more with the waiting one, and where that part ends.
 
-        Advancing it in place of the one that waits computes their shared prefix once.
+        Advancing the leader in place of the waiting prompt computes their common prefix once.
         """
         for leader in self._prefilling:
-            end, most = index, min(len(digests), len(leader.digests))
-            while end < most and leader.digests[end] == digests[end]:
-                end += 1
-            if end > index >= leader.published:
-                return leader, end * self.cache.block_size
+            if (end := self.cache.upcoming_prefix(match, leader)) > match.tokens:
+                return leader, end
         return None
 
-    def _fits(self, tokens: int, hits: list[int]) -> bool:
-        pool = self.cache.pool
-        needed = self.cache.blocks_for(tokens) - len(hits) + pool.count_free(hits)
-        # The watermark: a block for each running sequence to grow into, or it would soon preempt.
-        return needed + len(self.running) <= pool.num_free
-
-    def _admit(self, sequence: Sequence, hits: list[int], plan: Plan) -> None:
+    def _admit(self, sequence: Sequence, match: PrefixMatch, plan: Plan) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_arrival)
         self._prefilling.append(sequence)
         sequence.row = heappop(self._free_rows)
         sequence.first_plan = plan.number
         sequence.length = len(sequence.tokens)
-        self.cache.attach(sequence, hits, plan)
+        sequence.computed = match.tokens
+        self.cache.admit(sequence, match, plan)
         plan.admitted.append(sequence)
         self._last_admitted_background = sequence.background
         if sequence.cached_tokens is None:
@@ -262,42 +256,40 @@ class Scheduler:
             plan.samples.append(False)
         plan.counts[entry] += tokens
         sequence.computed += tokens
-        self.cache.publish(sequence)
+        self.cache.commit(sequence)
         if sequence.computed == sequence.length:
             plan.samples[entry] = sequence.decoding = True
             sequence.length += 1
             self._prefilling.remove(sequence)
 
     def _plan_drafts(self, plan: Plan) -> None:
-        """Drafts use only time and blocks that nothing else wants."""
+        """Drafts use only the time and the cache room that are left over."""
         room = min(self.cost.cheap_tokens, self.limits.max_step_tokens) - sum(plan.counts)
         for entry, sequence in enumerate(plan.sequences[: plan.num_decoding]):
             if room <= 0:
                 break
             if sequence.drafter is None or sequence.computed > len(sequence.tokens):
                 continue
-            blocks = len(sequence.blocks) + self.cache.pool.num_free
             limit = min(
                 room,
                 self.limits.max_draft_tokens,
                 sequence.max_length - sequence.length,
-                blocks * self.cache.block_size - sequence.computed,
+                self.cache.reservable(sequence) - sequence.computed,
             )
             if limit > 0 and (draft := sequence.drafter.propose(sequence.tokens, limit)):
-                self.cache.grow(sequence, sequence.computed + len(draft), plan)
+                self.cache.reserve(sequence, sequence.computed + len(draft), plan)
                 plan.drafts[entry] = draft
                 room -= len(draft)
         self._drafts_unanswered = bool(plan.drafts)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        hits = self.cache.pool.find(self.cache.reusable_digests(sequence))
-        self.waiting.add(sequence, len(sequence.tokens) - len(hits) * self.cache.block_size)
+        self.waiting.add(sequence, len(sequence.tokens) - self.cache.match(sequence).tokens)
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         if not sequence.decoding:
             self._prefilling.remove(sequence)
-        self.cache.detach(sequence)
+        self.cache.release(sequence)
         self._removed_rows.append(sequence.row)
         heappush(self._free_rows, sequence.row)
         sequence.row = NO_ROW

@@ -10,29 +10,28 @@ NO_ROW = -1
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
-    """Counters run ahead of the shards: they count what is planned, answered or not."""
+    """Its counters include every step that is planned, even one that has not been answered."""
 
     tokens: list[int]  # the prompt, and the output that has come back
     max_length: int  # more than the prompt's
-    root: bytes = b""  # see blocks.root_digest
+    root: bytes = b""  # what its prefix digests start from; see `root_digest`
     score_from: int | None = None  # the first prompt position whose logprob is still wanted
     constrained: bool = False  # a step cannot be planned until the previous token is known
     background: bool = False
     drafter: Drafter | None = None
 
     arrival: int = 0
-    digests: list[bytes] = field(default_factory=list)  # of its full blocks
+    digests: list[bytes] = field(default_factory=list)  # of its prefixes, which the cache computes
     cached_tokens: int | None = None  # what the prefix cache gave it when it first ran
     accepted_tokens: int = 0  # of those drafted
 
-    # The rest holds while it has a row.
+    # The rest is valid while it is running, and so has a row on the shards.
     row: int = NO_ROW
     first_plan: int = 0  # answers to earlier plans are from before it was preempted
-    length: int = 0  # len(tokens), plus those being sampled
+    length: int = 0  # len(tokens), plus those that unanswered steps are sampling
     computed: int = 0  # positions that have keys and values
     decoding: bool = False
-    blocks: list[int] = field(default_factory=list)
-    published: int = 0  # leading blocks that the pool knows about
+    reserved: int = 0  # positions that the cache has made room for
 
 
 Urgency = tuple[bool, int, int]
@@ -44,7 +43,7 @@ def urgency(sequence: Sequence, tokens_to_compute: int) -> Urgency:
 
 
 class WaitingQueue:
-    """Offers its oldest and its most urgent sequence without looking at the others."""
+    """Finds its oldest and its most urgent sequence in constant time."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[Urgency, Sequence]] = {}  # by arrival

@@ -16,7 +16,7 @@ from hashlib import sha256
 
 
 def root_digest(adapter: str, salt: str) -> bytes:
-    """What a chain starts from. Sequences share blocks only if their roots are equal."""
+    """What a chain of digests starts from. Sequences share blocks only if their roots are equal."""
     return sha256(json.dumps([adapter, salt]).encode()).digest()
 
 
@@ -27,7 +27,7 @@ def chain_digest(parent: bytes, tokens: list[int]) -> bytes:
 class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._holders: list[int] = []  # by block, for those ever used: there may be millions more
+        self._holders: list[int] = []  # reference counts, for the blocks that have ever been used
         # A stack, so that memory which has been touched is reused before memory which has not.
         self._blank: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -74,7 +74,7 @@ class BlockPool:
         return block
 
     def publish(self, block: int, digest: bytes) -> None:
-        """Lets others find the block, unless one with the same contents got there first."""
+        """Lets other sequences find the block, unless an equal one is already published."""
         if digest not in self._block_by_digest:
             self._block_by_digest[digest] = block
             self._digest_by_block[block] = digest

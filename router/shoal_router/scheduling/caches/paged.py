@@ -1,62 +1,99 @@
-"""Gives sequences their blocks, from the prefix cache where it can."""
+"""A paged KV cache: every position of every layer is kept, in blocks from one pool."""
 
+import math
+from dataclasses import dataclass
+
+from shoal_router.scheduling.caches.base import CacheUsage, KvCache, PrefixMatch
 from shoal_router.scheduling.caches.blocks import BlockPool, chain_digest
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.sequence import Sequence
 
 
-class KvCache:
+@dataclass(slots=True)
+class _BlockMatch(PrefixMatch):
+    blocks: list[int]  # those that were found
+    wanted: list[bytes]  # the digests of all the blocks that the sequence could reuse
+
+
+@dataclass(slots=True)
+class _BlockTable:
+    blocks: list[int]
+    published: int  # how many of the first blocks the pool has been offered
+
+
+class PagedCache(KvCache[_BlockMatch]):
     def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
+        self._pool = BlockPool(num_blocks)
+        self._block_size = block_size
         self._prefix_caching = prefix_caching
+        self._tables: dict[Sequence, _BlockTable] = {}  # of the running sequences
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
-    def reusable_digests(self, sequence: Sequence) -> list[bytes]:
-        """Those of the blocks that it need not compute itself.
-
-        A token's logits come from computing the one before it, so that one is never skipped.
-        """
+    def match(self, sequence: Sequence) -> _BlockMatch:
         self._extend_digests(sequence)
-        wanted = len(sequence.tokens) if sequence.score_from is None else sequence.score_from
-        return sequence.digests[: (wanted - 1) // self.block_size]
+        # A token's logits come from computing the token before it, so that one is never skipped.
+        first_wanted = len(sequence.tokens) if sequence.score_from is None else sequence.score_from
+        wanted = sequence.digests[: (first_wanted - 1) // self._block_size]
+        blocks = self._pool.find(wanted)
+        return _BlockMatch(len(blocks) * self._block_size, blocks, wanted)
 
-    def attach(self, sequence: Sequence, hits: list[int], plan: Plan) -> None:
-        """Starts a block table with `hits`, and extends it over every known token."""
-        self.pool.share(hits)
-        sequence.blocks = hits
-        sequence.published = len(hits)
-        sequence.computed = len(hits) * self.block_size
-        plan.block_rows += [sequence.row] * len(hits)
-        plan.block_ids += hits
-        self.grow(sequence, len(sequence.tokens), plan)
+    def upcoming_prefix(self, match: _BlockMatch, leader: Sequence) -> int:
+        end = len(match.blocks)
+        if end < self._tables[leader].published:
+            return match.tokens
+        most = min(len(match.wanted), len(leader.digests))
+        while end < most and leader.digests[end] == match.wanted[end]:
+            end += 1
+        return end * self._block_size
 
-    def grow(self, sequence: Sequence, tokens: int, plan: Plan) -> None:
-        for _ in range(self.blocks_for(tokens) - len(sequence.blocks)):
-            block = self.pool.allocate()
-            sequence.blocks.append(block)
+    def can_admit(self, sequence: Sequence, match: _BlockMatch, num_running: int) -> bool:
+        new_blocks = self._blocks_for(len(sequence.tokens)) - len(match.blocks)
+        needed = new_blocks + self._pool.count_free(match.blocks)
+        # Each running sequence keeps a block to grow into, or it would soon preempt this one.
+        return needed + num_running <= self._pool.num_free
+
+    def admit(self, sequence: Sequence, match: _BlockMatch, plan: Plan) -> None:
+        self._pool.share(match.blocks)
+        self._tables[sequence] = _BlockTable(match.blocks, published=len(match.blocks))
+        plan.block_rows += [sequence.row] * len(match.blocks)
+        plan.block_ids += match.blocks
+        self.reserve(sequence, len(sequence.tokens), plan)
+
+    def reservable(self, sequence: Sequence) -> int:
+        return sequence.reserved + self._pool.num_free * self._block_size
+
+    def reserve(self, sequence: Sequence, positions: int, plan: Plan) -> None:
+        blocks = self._tables[sequence].blocks
+        for _ in range(self._blocks_for(positions) - len(blocks)):
+            block = self._pool.allocate()
+            blocks.append(block)
             plan.block_rows.append(sequence.row)
             plan.block_ids.append(block)
+        sequence.reserved = len(blocks) * self._block_size
 
-    def publish(self, sequence: Sequence) -> None:
-        """Publishes blocks once they are planned: steps run in order, and none is withdrawn."""
+    def commit(self, sequence: Sequence) -> None:
         self._extend_digests(sequence)
-        full = min(sequence.computed // self.block_size, len(sequence.digests))
-        for index in range(sequence.published, full):
-            self.pool.publish(sequence.blocks[index], sequence.digests[index])
-        sequence.published = full
+        table = self._tables[sequence]
+        full = min(sequence.computed // self._block_size, len(sequence.digests))
+        for index in range(table.published, full):
+            self._pool.publish(table.blocks[index], sequence.digests[index])
+        table.published = full
 
-    def detach(self, sequence: Sequence) -> None:
-        self.publish(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+    def release(self, sequence: Sequence) -> None:
+        self.commit(sequence)
+        self._pool.release(self._tables.pop(sequence).blocks)
+        sequence.reserved = 0
+
+    def usage(self) -> CacheUsage:
+        pool = self._pool
+        return CacheUsage(pool.num_blocks, pool.num_blocks - pool.num_free, pool.num_cached)
+
+    def _blocks_for(self, positions: int) -> int:
+        return math.ceil(positions / self._block_size)
 
     def _extend_digests(self, sequence: Sequence) -> None:
         if not self._prefix_caching:
             return
-        size, digests, tokens = self.block_size, sequence.digests, sequence.tokens
+        size, digests, tokens = self._block_size, sequence.digests, sequence.tokens
         for start in range(len(digests) * size, len(tokens) - size + 1, size):
             parent = digests[-1] if digests else sequence.root
             digests.append(chain_digest(parent, tokens[start : start + size]))
