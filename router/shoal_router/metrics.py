@@ -8,12 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
-from shoal_proto.shard_pb2 import StepResponse
 from shoal_router.engine.admission import RequestSlots
 from shoal_router.info import EngineInfo
 from shoal_router.request import Finish
 from shoal_router.scheduling.plan import Plan
 from shoal_router.scheduling.scheduler import Scheduler
+from shoal_router.shards.messages import StepResult
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -75,8 +75,8 @@ class Metrics:
         self._generated.observe(finish.generated_tokens)
         self._skipped.observe(accepted_tokens)
 
-    def observe_step(self, plan: Plan, response: StepResponse, seconds: float) -> None:
-        self._observe_step[_method(plan)](response, seconds)
+    def observe_step(self, plan: Plan, result: StepResult, seconds: float) -> None:
+        self._observe_step[_method(plan)](result, seconds)
         if plan.admitted:
             self._next_size.observe(len(plan.admitted))
         if plan.num_chunks and plan.num_decoding:
@@ -146,19 +146,19 @@ class Metrics:
         )
         self._observe_step = {method: self._step_observer(method) for method in _METHODS}
 
-    def _step_observer(self, method: str) -> Callable[[StepResponse, float], None]:
+    def _step_observer(self, method: str) -> Callable[[StepResult, float], None]:
         """Looks the label up once, since that costs more than counting does."""
         steps, successes = self._steps.labels(method), self._step_successes.labels(method)
         duration = self._step_duration.labels(method)
         forward, sampling = self._forward.labels(method), self._sampling.labels(method)
         self._step_failures.labels(method)
 
-        def observe(response: StepResponse, seconds: float) -> None:
+        def observe(result: StepResult, seconds: float) -> None:
             steps.inc()
             successes.inc()
             duration.observe(seconds)
-            forward.observe(response.forward_seconds)
-            sampling.observe(response.sampling_seconds)
+            forward.observe(result.forward_seconds)
+            sampling.observe(result.sampling_seconds)
 
         return observe
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,21 @@ class Request:
 
     adapter_id: str | None = None
     cache_salt: str = ""
+
+
+class TopTokens(NamedTuple):
+    """The likeliest tokens at one position, likeliest first, before they are given text."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+
+
+class PromptScores(NamedTuple):
+    """The logprobs of consecutive prompt tokens."""
+
+    first_position: int
+    logprobs: Sequence[float]
+    top_tokens: Sequence[TopTokens]  # one for each logprob, or none if they were not asked for
 
 
 class FinishReason(StrEnum):

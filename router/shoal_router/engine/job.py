@@ -3,20 +3,20 @@
 import time
 from collections.abc import Callable
 
-from shoal_proto import shard_pb2
 from shoal_router.engine.generation import Generation
 from shoal_router.engine.validation import Prepared
 from shoal_router.metrics import Metrics
-from shoal_router.request import Event, Finish, FinishReason, Token
+from shoal_router.request import Event, Finish, FinishReason, PromptScores, Token, TopTokens
 from shoal_router.scheduling.caches.blocks import root_digest
 from shoal_router.scheduling.drafting import NgramDrafter
 from shoal_router.scheduling.sequence import Sequence
+from shoal_router.shards.messages import NewSequence
 from shoal_router.text.loading import ModelText
 from shoal_router.text.transcript import ScoredPrompt, Transcript
 
 
 class Job:
-    """Joins a sequence, which is token ids, to a generation, which is events."""
+    """Turns the tokens of its `sequence` (the scheduler's) into events of its `generation`."""
 
     def __init__(
         self, prepared: Prepared, text: ModelText, background: bool, cancel: Callable[["Job"], None]
@@ -25,7 +25,13 @@ class Job:
         self.prepared = prepared
         self.generation = Generation(prepared, lambda: cancel(self))
         self.constraint = prepared.constraint.copy() if prepared.constraint else None
-        self._transcript = Transcript(text.tokenizer, prepared, text.eos_token_ids)
+        self._transcript = Transcript(
+            text.tokenizer,
+            request,
+            prompt=prompt,
+            max_new_tokens=prepared.max_new_tokens,
+            eos_token_ids=text.eos_token_ids,
+        )
         self._scored = ScoredPrompt(text.tokenizer, prompt) if request.prompt_logprobs else None
         self.sequence = Sequence(
             tokens=list(prompt),
@@ -43,12 +49,12 @@ class Job:
         self._has_output = False
         self._reported_first_token = self._reported_finish = False
 
-    def describe(self) -> shard_pb2.NewSequence:
-        """All that the shards need to start it, or to take it up again."""
+    def describe(self) -> NewSequence:
+        """All that the shards need to start it, or to resume it after a preemption or a restart."""
         if self._started_at is None:
             self._started_at = time.monotonic()
         prepared, request = self.prepared, self.prepared.request
-        return shard_pb2.NewSequence(
+        return NewSequence(
             row=self.sequence.row,
             token_ids=self.sequence.tokens,
             prompt_length=len(prepared.token_ids),
@@ -61,13 +67,13 @@ class Job:
             score_from=self.sequence.score_from,
         )
 
-    def add_scores(self, scores: shard_pb2.PromptScores) -> None:
+    def add_scores(self, scores: PromptScores) -> None:
         if self._scored:
             self._scored.add(scores)
             self.sequence.score_from = self._scored.next_position
 
-    def add_token(self, token_id: int, logprob: float, top: shard_pb2.TopTokens | None) -> None:
-        """Makes its event, and sets `finish` if it is the last. Raises GenerationFailed."""
+    def add_token(self, token_id: int, logprob: float, top: TopTokens | None) -> None:
+        """Makes the token's event, and sets `finish` if it is the last. Raises GenerationFailed."""
         prefill: list[Token] | tuple[()] = ()
         if not self._has_output:
             self._has_output = True

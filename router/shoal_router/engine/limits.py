@@ -2,7 +2,6 @@
 
 import math
 
-from shoal_proto.shard_pb2 import InfoResponse, WarmupRequest, WarmupResponse
 from shoal_router.config import RouterConfig
 from shoal_router.engine.validation import MAX_LOGIT_BIAS_ENTRIES, usable_defaults
 from shoal_router.errors import RouterError
@@ -10,6 +9,7 @@ from shoal_router.info import EngineInfo
 from shoal_router.scheduling.budget import CostModel
 from shoal_router.scheduling.caches.paged import PagedCache
 from shoal_router.scheduling.scheduler import StepLimits
+from shoal_router.shards.messages import ShardInfo, WarmupLimits, WarmupResult
 from shoal_router.text.loading import ModelText
 
 _LARGEST_STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -17,7 +17,7 @@ _STREAM_SECONDS = {"cpu": 0.25, "cuda": 0.05}
 _STEPS_IN_FLIGHT = {"cpu": 1, "cuda": 2}
 
 
-def step_limits(config: RouterConfig, model: InfoResponse) -> StepLimits:
+def step_limits(config: RouterConfig, model: ShardInfo) -> StepLimits:
     rows = min(
         config.max_batch_size or config.max_concurrent_requests, config.max_concurrent_requests
     )
@@ -39,11 +39,11 @@ def step_limits(config: RouterConfig, model: InfoResponse) -> StepLimits:
     )
 
 
-def warmup_request(
-    config: RouterConfig, model: InfoResponse, limits: StepLimits, text: ModelText
-) -> WarmupRequest:
+def warmup_limits(
+    config: RouterConfig, model: ShardInfo, limits: StepLimits, text: ModelText
+) -> WarmupLimits:
     longest = _max_total_tokens(config, model, config.max_batch_total_tokens)
-    return WarmupRequest(
+    return WarmupLimits(
         max_rows=limits.max_rows,
         max_step_tokens=limits.max_step_tokens,
         max_sequence_tokens=longest,
@@ -54,26 +54,25 @@ def warmup_request(
     )
 
 
-def cost_model(warm: WarmupResponse) -> CostModel:
-    """On a tiny model a timing may vanish in the noise, and the scheduler divides by it."""
+def cost_model(warm: WarmupResult) -> CostModel:
+    """On a tiny model a timing may come out as zero or less, and the scheduler divides by it."""
     return CostModel(
         warm.step_seconds, max(warm.token_seconds, 1e-9), max(warm.position_seconds, 0)
     )
 
 
-def kv_cache(warm: WarmupResponse, info: EngineInfo) -> PagedCache:
+def kv_cache(warm: WarmupResult, info: EngineInfo) -> PagedCache:
     return PagedCache(warm.num_blocks, warm.block_size, info.prefix_caching)
 
 
 def engine_info(
     config: RouterConfig,
-    model: InfoResponse,
+    model: ShardInfo,
     limits: StepLimits,
     text: ModelText,
-    warm: WarmupResponse,
+    warm: WarmupResult,
 ) -> EngineInfo:
-    capacity = warm.num_blocks * warm.block_size
-    capacity = min(capacity, config.max_batch_total_tokens or capacity)
+    capacity = min(warm.cache_tokens, config.max_batch_total_tokens or warm.cache_tokens)
     total = _max_total_tokens(config, model, capacity - _kept_for_restarts(config, capacity))
     return EngineInfo(
         model_id=config.model_id,
@@ -102,13 +101,13 @@ def engine_info(
 
 
 def _kept_for_restarts(config: RouterConfig, capacity: int) -> int:
-    """New shards may find a little less memory, and must still fit the longest sequence."""
+    """A margin: restarted shards may find less memory, and must still fit the longest sequence."""
     pinned = config.max_batch_total_tokens or config.max_total_tokens or config.max_input_tokens
     return capacity // 20 if config.max_shard_restarts and not pinned else 0
 
 
-def _max_total_tokens(config: RouterConfig, model: InfoResponse, capacity: int | None) -> int:
-    """The longest sequence. It fits in the cache alone, so none fails for memory."""
+def _max_total_tokens(config: RouterConfig, model: ShardInfo, capacity: int | None) -> int:
+    """The longest sequence allowed. It fits in an empty cache, so no request fails for memory."""
     total, bound = model.max_positions, f"the model's {model.max_positions} positions"
     if capacity is not None and capacity < total:
         total, bound = capacity, f"the KV cache's {capacity} tokens (--max-batch-total-tokens)"

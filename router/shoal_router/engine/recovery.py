@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 
-from shoal_proto.shard_pb2 import WarmupResponse
 from shoal_router.config import RouterConfig
 from shoal_router.engine.limits import cost_model, kv_cache
 from shoal_router.engine.startup import Started, warm_up
@@ -14,6 +13,7 @@ from shoal_router.scheduling.scheduler import Scheduler
 from shoal_router.scheduling.sequence import Sequence
 from shoal_router.shards.group import ShardFailure, ShardGroup
 from shoal_router.shards.joining import join
+from shoal_router.shards.messages import WarmupResult
 
 logger = logging.getLogger(__name__)
 
@@ -75,8 +75,8 @@ class Recovery:
     async def _recover(self) -> None:
         await self._group.close()
         self._group = ShardGroup(await join(self._config, self._group.infos))
-        request, info = self._started.warmup_request, self._started.info
-        warm = await warm_up(self._group, request, self._config.startup_timeout)
+        limits, info = self._started.warmup_limits, self._started.info
+        warm = await warm_up(self._group, limits, self._config.startup_timeout)
         _check_capacity(warm, info.max_total_tokens)
         self._scheduler.restart(kv_cache(warm, info), cost_model(warm))
         self._metrics.count_restart()
@@ -84,8 +84,8 @@ class Recovery:
         logger.info("The shards are back; resuming %d requests", len(self._scheduler.waiting))
 
 
-def _check_capacity(warm: WarmupResponse, max_total_tokens: int) -> None:
-    capacity = warm.num_blocks * warm.block_size
+def _check_capacity(warm: WarmupResult, max_total_tokens: int) -> None:
+    capacity = warm.cache_tokens
     if capacity < max_total_tokens:
         raise RouterError(
             f"the KV cache now holds {capacity} tokens, and one request may need {max_total_tokens}"

@@ -8,13 +8,13 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from shoal_proto.shard_pb2 import WarmupRequest, WarmupResponse
 from shoal_router.config import RouterConfig
 from shoal_router.engine import limits
 from shoal_router.info import EngineInfo
 from shoal_router.scheduling.scheduler import StepLimits
 from shoal_router.shards.group import ShardGroup
 from shoal_router.shards.joining import join
+from shoal_router.shards.messages import WarmupLimits, WarmupResult
 from shoal_router.text.loading import ModelText, load_text
 
 logger = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ class Started:
     text: ModelText
     group: ShardGroup
     step_limits: StepLimits
-    warmup_request: WarmupRequest
-    warm: WarmupResponse
+    warmup_limits: WarmupLimits
+    warm: WarmupResult
     info: EngineInfo
 
 
@@ -40,8 +40,8 @@ async def start_up(config: RouterConfig, workers: Executor) -> Started:
     try:
         model = group.infos[0]
         step_limits = limits.step_limits(config, model)
-        request = limits.warmup_request(config, model, step_limits, text)
-        warm = await warm_up(group, request, config.startup_timeout)
+        warmup_limits = limits.warmup_limits(config, model, step_limits, text)
+        warm = await warm_up(group, warmup_limits, config.startup_timeout)
         info = limits.engine_info(config, model, step_limits, text, warm)
     except BaseException:
         await group.close()
@@ -55,11 +55,11 @@ async def start_up(config: RouterConfig, workers: Executor) -> Started:
         info.max_batch_prefill_tokens,
         info.max_batch_size,
     )
-    return Started(text, group, step_limits, request, warm, info)
+    return Started(text, group, step_limits, warmup_limits, warm, info)
 
 
-async def warm_up(group: ShardGroup, request: WarmupRequest, timeout: float) -> WarmupResponse:
-    warming = group.supervise(group.warm_up(request, timeout))
+async def warm_up(group: ShardGroup, warmup_limits: WarmupLimits, timeout: float) -> WarmupResult:
+    warming = group.supervise(group.warm_up(warmup_limits, timeout))
     return await _timed("Warmed up", warming)
 
 

@@ -19,7 +19,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NoReturn
 
-from shoal_proto import shard_pb2
 from shoal_router.engine.job import Job
 from shoal_router.errors import GenerationFailed, RequestError
 from shoal_router.metrics import Metrics
@@ -28,17 +27,19 @@ from shoal_router.scheduling.scheduler import Scheduler
 from shoal_router.scheduling.sequence import Sequence
 from shoal_router.shards.connection import Rpc
 from shoal_router.shards.group import ShardGroup
+from shoal_router.shards.messages import StepResult
 
 logger = logging.getLogger(__name__)
 
-# Busy is never dead: with no flag, a step may take this much longer than warm-up predicts.
+# A slow step is not a failure. Without --step-timeout, a step is taken to be stuck only after
+# these seconds plus this many times the duration that warm-up predicts for it.
 _DEADLINE_SECONDS = 30.0
 _DEADLINE_FACTOR = 30
 
 
 @dataclass(slots=True)
 class _StepInFlight:
-    """A step, and the FilterBatch before it. Either may have no calls."""
+    """A step that has been sent, and the FilterBatch before it. Either may have no calls."""
 
     plan: Plan
     filter_calls: list[Rpc]
@@ -80,108 +81,86 @@ class StepLoop:
         for sequence in list(self._jobs if sequences is None else sequences):
             job = self._jobs[sequence]
             self._metrics.count_failure("generation")
-            self._end(job, type(error)(*error.args))  # a raised exception gathers its traceback
+            self._end(job, type(error)(*error.args))  # a copy each, as raising adds a traceback
             job.generation.wake()
 
     async def run(self, group: ShardGroup) -> NoReturn:
         loop = asyncio.get_running_loop()
-        flights: deque[_StepInFlight] = deque()
+        in_flight: deque[_StepInFlight] = deque()
         try:
             while True:
-                self._launch(group, flights)
-                if not flights:
+                self._send_steps(group, in_flight)
+                if not in_flight:
                     self._changed.clear()
                     await self._changed.wait()
                     continue
-                flight = flights[0]
-                response = await self._land(group, flight)
-                flights.popleft()
-                seconds = response.forward_seconds + response.sampling_seconds
-                self._scheduler.observe(flight.plan, seconds)
-                jobs = self._distribute(flight.plan, response)
-                self._launch(group, flights)
-                loop.call_soon(self._report, flight, response, jobs)
+                step = in_flight[0]
+                result = await self._receive(group, step)
+                in_flight.popleft()
+                jobs = self._distribute(step.plan, result) if result else []
+                self._send_steps(group, in_flight)
+                loop.call_soon(self._report, step, result, jobs)
         finally:
-            for flight in flights:
-                if flight.step_calls:
-                    self._metrics.count_failed_step(flight.plan)
+            for step in in_flight:
+                if step.step_calls:
+                    self._metrics.count_failed_step(step.plan)
 
-    def _launch(self, group: ShardGroup, flights: deque[_StepInFlight]) -> None:
+    def _send_steps(self, group: ShardGroup, in_flight: deque[_StepInFlight]) -> None:
+        """Plans and sends steps until enough are in flight, or there is nothing to do."""
         scheduler = self._scheduler
-        while not flights or (len(flights) < self._steps_in_flight and scheduler.can_plan_ahead()):
+        while not in_flight or (
+            len(in_flight) < self._steps_in_flight and scheduler.can_plan_ahead()
+        ):
             plan = scheduler.plan()
-            flight = _StepInFlight(plan, [], [], time.monotonic())
+            step = _StepInFlight(plan, [], [], time.monotonic())
             if rows := scheduler.take_removed_rows():
-                removal = shard_pb2.FilterBatchRequest(removed_rows=rows)
-                flight.filter_calls = group.send_in_order("FilterBatch", removal)
+                step.filter_calls = group.send_filter(rows)
             if plan.sequences:
-                flight.step_calls = group.send_in_order(*self._encode(plan))
+                admitted = [self._jobs[sequence].describe() for sequence in plan.admitted]
+                step.step_calls = group.send_step(plan, admitted, self._grammar_masks(plan))
             elif not rows:
                 return
-            flights.append(flight)
+            in_flight.append(step)
 
-    def _encode(self, plan: Plan) -> tuple[str, shard_pb2.PrefillRequest | shard_pb2.DecodeRequest]:
-        masks = [
-            mask
-            for entry, sequence in enumerate(plan.sequences)
-            if sequence.constrained and plan.samples[entry]
-            for mask in self._masks(plan, entry)
-        ]
-        step = shard_pb2.Step(
-            rows=[sequence.row for sequence in plan.sequences],
-            starts=plan.starts,
-            counts=plan.counts,
-            samples=plan.samples,
-            block_rows=plan.block_rows,
-            block_ids=plan.block_ids,
-            masks=masks,
-        )
-        for entry, draft in plan.drafts.items():
-            if draft:
-                step.drafts.add(entry=entry, token_ids=draft)
-        if not plan.num_chunks:
-            return "Decode", shard_pb2.DecodeRequest(step=step)
-        sequences = [self._jobs[sequence].describe() for sequence in plan.admitted]
-        return "Prefill", shard_pb2.PrefillRequest(step=step, sequences=sequences)
+    def _grammar_masks(self, plan: Plan) -> dict[int, list[bytes]]:
+        """By entry. Also cuts each draft to what its sequence's grammar allows."""
+        masks = {}
+        for entry, sequence in enumerate(plan.sequences):
+            if sequence.constrained and plan.samples[entry]:
+                constraint = self._jobs[sequence].constraint
+                assert constraint is not None
+                draft = plan.drafts.get(entry, [])
+                masks[entry] = constraint.masks(draft)
+                del draft[len(masks[entry]) - 1 :]
+        return masks
 
-    def _masks(self, plan: Plan, entry: int) -> list[shard_pb2.TokenMask]:
-        """Also cuts the entry's draft to what its grammar allows."""
-        constraint = self._jobs[plan.sequences[entry]].constraint
-        assert constraint is not None
-        draft = plan.drafts.get(entry, [])
-        masks = constraint.masks(draft)
-        del draft[len(masks) - 1 :]
-        return [
-            shard_pb2.TokenMask(entry=entry, offset=offset, allowed=mask)
-            for offset, mask in enumerate(masks)
-        ]
-
-    async def _land(self, group: ShardGroup, flight: _StepInFlight) -> shard_pb2.StepResponse:
+    async def _receive(self, group: ShardGroup, step: _StepInFlight) -> StepResult | None:
+        """None if there was only a FilterBatch."""
         seconds = self._step_timeout or (
-            _DEADLINE_SECONDS + _DEADLINE_FACTOR * self._scheduler.cost.seconds(*flight.plan.work())
+            _DEADLINE_SECONDS + _DEADLINE_FACTOR * self._scheduler.cost.seconds(*step.plan.work())
         )
-        if flight.filter_calls:
-            await group.answer(flight.filter_calls, seconds)
-            flight.filtered_at = time.monotonic()
-        if not flight.step_calls:
-            return shard_pb2.StepResponse()
-        response: shard_pb2.StepResponse = await group.answer(flight.step_calls, seconds)
-        flight.answered_at = time.monotonic()
-        return response
+        if step.filter_calls:
+            await group.wait_filter(step.filter_calls, seconds)
+            step.filtered_at = time.monotonic()
+        if not step.step_calls:
+            return None
+        result = await group.wait_step(step.step_calls, seconds)
+        step.answered_at = time.monotonic()
+        self._scheduler.observe(step.plan, result.forward_seconds + result.sampling_seconds)
+        return result
 
-    def _distribute(self, plan: Plan, response: shard_pb2.StepResponse) -> list[Job]:
-        """Gives each job its part of the answer, and returns those that have news."""
-        for entry, message in response.errors.items():
+    def _distribute(self, plan: Plan, result: StepResult) -> list[Job]:
+        """Gives each job its part of the result, and returns those that have new tokens."""
+        for entry, message in result.errors.items():
             if plan.is_current(sequence := plan.sequences[entry]):
                 self._fail_alone(self._jobs[sequence], GenerationFailed(message))
-        for entry, scores in response.prompt_scores.items():
+        for entry, scores in result.prompt_scores.items():
             if plan.is_current(sequence := plan.sequences[entry]):
                 self._jobs[sequence].add_scores(scores)
 
-        token_ids, logprobs = response.token_ids[:], response.logprobs[:]
-        top_tokens = dict(response.top_tokens)
+        token_ids, logprobs, top_tokens = result.token_ids, result.logprobs, result.top_tokens
         jobs, end = [], 0
-        for entry, count in enumerate(response.token_counts):
+        for entry, count in enumerate(result.token_counts):
             start, end = end, end + count
             if not count or not plan.is_current(sequence := plan.sequences[entry]):
                 continue
@@ -211,15 +190,13 @@ class StepLoop:
         self._changed.set()
         self._on_end(job)
 
-    def _report(
-        self, flight: _StepInFlight, response: shard_pb2.StepResponse, jobs: list[Job]
-    ) -> None:
+    def _report(self, step: _StepInFlight, result: StepResult | None, jobs: list[Job]) -> None:
         metrics = self._metrics
         for job in jobs:
             job.generation.wake()
         for job in jobs:
             job.report(metrics)
-        if flight.filter_calls:
-            metrics.observe_filter(flight.filtered_at - flight.sent_at)
-        if flight.step_calls:
-            metrics.observe_step(flight.plan, response, flight.answered_at - flight.sent_at)
+        if step.filter_calls:
+            metrics.observe_filter(step.filtered_at - step.sent_at)
+        if result:
+            metrics.observe_step(step.plan, result, step.answered_at - step.sent_at)

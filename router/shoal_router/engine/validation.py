@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from shoal_proto.shard_pb2 import Parameter
 from shoal_router.config import RouterConfig
 from shoal_router.errors import InvalidRequest, shown
 from shoal_router.info import EngineInfo
 from shoal_router.request import Request
+from shoal_router.shards.messages import ProcessorParameter
 from shoal_router.text.grammar import Constraint
 from shoal_router.text.loading import ModelText
 from shoal_router.text.tokenizer import require_unicode
@@ -45,7 +45,7 @@ class Validator:
         self,
         config: RouterConfig,
         info: EngineInfo,
-        parameters: Iterable[Parameter],
+        parameters: Iterable[ProcessorParameter],
         text: ModelText,
         workers: Executor,
     ) -> None:
@@ -173,7 +173,7 @@ class Validator:
 
 
 def usable_defaults(
-    defaults: Mapping[str, float], parameters: Iterable[Parameter]
+    defaults: Mapping[str, float], parameters: Iterable[ProcessorParameter]
 ) -> dict[str, float]:
     """Without values that would have every request which leaves them unset refused."""
     usable = {}
@@ -207,7 +207,7 @@ def _require_count(name: str, count: int, limit: int) -> None:
         raise InvalidRequest(f"`{name}` may have at most {limit} entries, but has {count}")
 
 
-def _check_parameter(declared: Parameter, value: float) -> None:
+def _check_parameter(declared: ProcessorParameter, value: float) -> None:
     low, high = (
         max(declared.minimum, -_LARGEST_PARAMETER),
         min(declared.maximum, _LARGEST_PARAMETER),

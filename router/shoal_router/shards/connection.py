@@ -10,6 +10,8 @@ from google.protobuf.message import Message
 from shoal_proto import shard_pb2, shard_pb2_grpc
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
+from shoal_router.shards import wire
+from shoal_router.shards.messages import ShardHealth, ShardInfo
 
 Rpc = grpc.aio.UnaryUnaryCall[Any, Any]
 
@@ -19,11 +21,11 @@ _WATCH_SECONDS = 60.0
 
 
 class Shard:
-    info: shard_pb2.InfoResponse  # once `meet` has returned
+    info: ShardInfo  # set by `connect`
 
     def __init__(self, address: str, config: RouterConfig) -> None:
         self.address = address
-        self.problem = "it has not answered"  # why `meet` has not returned
+        self.problem = "it has not answered"  # why `connect` has not returned yet
         self._timeout = config.shard_timeout
         self._channel = _open_channel(address, config)
         self._stub = shard_pb2_grpc.ShardStub(self._channel)
@@ -37,14 +39,15 @@ class Shard:
         call: Rpc = getattr(self._stub, method)(request, metadata=self._metadata, timeout=timeout)
         return call
 
-    async def meet(self, stale_instances: Collection[str]) -> None:
-        """Waits for a shard to listen here, other than those that have failed."""
+    async def connect(self, stale_instances: Collection[str]) -> None:
+        """Waits until a shard answers here that is not one of the processes which failed."""
         while True:
             try:
-                self.info = await self.call("Info", shard_pb2.InfoRequest(), self._timeout)
+                response = await self.call("Info", shard_pb2.InfoRequest(), self._timeout)
             except grpc.aio.AioRpcError as error:
                 self._note(error)
             else:
+                self.info = wire.decode_info(response)
                 if self.info.instance not in stale_instances:
                     return
                 self.problem = "it has not been restarted"
@@ -58,11 +61,14 @@ class Shard:
         except grpc.aio.AioRpcError as error:
             return error
 
+    async def health(self, timeout: float) -> ShardHealth:
+        return wire.decode_health(await self.call("Health", shard_pb2.HealthRequest(), timeout))
+
     async def close(self) -> None:
         await self._channel.close()
 
     def _note(self, error: grpc.aio.AioRpcError) -> None:
-        """Raises if waiting cannot help."""
+        """Keeps the reason for a failed attempt to connect. Raises if waiting cannot help."""
         self.problem = " ".join((error.details() or error.code().name).split())
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             raise RouterError(
@@ -71,6 +77,7 @@ class Shard:
             )
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             raise RouterError(f"what listens at {self.address} is not a shard of this release")
+        # gRPC gives a failed handshake the same code as a closed port, so only its words tell.
         if "CERTIFICATE_VERIFY_FAILED" in self.problem or "Hostname Verification" in self.problem:
             raise RouterError(
                 f"the certificate of the shard at {self.address} is not trusted: {self.problem}"

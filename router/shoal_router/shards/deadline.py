@@ -9,12 +9,12 @@ class Deadline:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._due = self._armed_for = math.inf
-        self._seconds, self._complaint = 0.0, ""
+        self._seconds, self._message = 0.0, ""
         self.missed: asyncio.Future[str] = self._loop.create_future()
 
-    def set(self, seconds: float, complaint: str) -> None:
-        """The complaint has a place for the seconds."""
-        self._seconds, self._complaint = seconds, complaint
+    def set(self, seconds: float, message: str) -> None:
+        """`message` is a format string, which is given the seconds if the deadline is missed."""
+        self._seconds, self._message = seconds, message
         self._due = self._loop.time() + seconds
         if self._due < self._armed_for:
             self._arm()
@@ -26,10 +26,10 @@ class Deadline:
         if self._timer:
             self._timer.cancel()
         self._armed_for = self._due
-        self._timer = self._loop.call_at(self._due, self._ring) if self._due < math.inf else None
+        self._timer = self._loop.call_at(self._due, self._expire) if self._due < math.inf else None
 
-    def _ring(self) -> None:
+    def _expire(self) -> None:
         if self._due > self._armed_for:
             self._arm()
         elif not self.missed.done():
-            self.missed.set_result(self._complaint.format(self._seconds))
+            self.missed.set_result(self._message.format(self._seconds))

@@ -6,7 +6,7 @@ collective, so nothing here ever waits for them.
 
 import asyncio
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
@@ -16,8 +16,17 @@ from google.protobuf.message import Message
 
 from shoal_proto import shard_pb2
 from shoal_router.errors import RouterError
+from shoal_router.scheduling.plan import Plan
+from shoal_router.shards import wire
 from shoal_router.shards.connection import Rpc, Shard
 from shoal_router.shards.deadline import Deadline
+from shoal_router.shards.messages import (
+    NewSequence,
+    ShardHealth,
+    StepResult,
+    WarmupLimits,
+    WarmupResult,
+)
 
 T = TypeVar("T")
 
@@ -38,7 +47,7 @@ class _CallFailed(Exception):
 
 
 class ShardGroup:
-    """Its calls are for use within `supervise`."""
+    """Call the shards only from work that runs under `supervise`, which watches for failures."""
 
     def __init__(self, shards: list[Shard]) -> None:
         self._shards = shards
@@ -66,12 +75,11 @@ class ShardGroup:
                 errors[failed.rank] = failed.error
         raise await self._diagnose(errors, missed.result() if missed.done() else None)
 
-    async def warm_up(
-        self, request: shard_pb2.WarmupRequest, seconds: float
-    ) -> shard_pb2.WarmupResponse:
+    async def warm_up(self, limits: WarmupLimits, seconds: float) -> WarmupResult:
         """What all the ranks can do: the smallest cache, at the pace of the slowest."""
         self._deadline.set(seconds, "warm-up took over {:g} s (--startup-timeout)")
-        answers = await self._answers(self._send("Warmup", request))
+        responses = await self._answers(self._send("Warmup", wire.encode_warmup(limits)))
+        answers = [wire.decode_warmup(response) for response in responses]
         await self._answers(
             self._send("ClearCache", shard_pb2.ClearCacheRequest(epoch=self._epoch))
         )
@@ -79,7 +87,7 @@ class ShardGroup:
         block_sizes = [each.block_size for each in answers]
         if len(set(block_sizes)) > 1:
             raise RouterError(f"the shards disagree: their KV block sizes are {block_sizes}")
-        return shard_pb2.WarmupResponse(
+        return WarmupResult(
             block_size=block_sizes[0],
             num_blocks=min(each.num_blocks for each in answers),
             backend=", ".join(dict.fromkeys(each.backend for each in answers)),
@@ -88,7 +96,28 @@ class ShardGroup:
             position_seconds=max(each.position_seconds for each in answers),
         )
 
-    def send_in_order(
+    def send_filter(self, removed_rows: list[int]) -> list[Rpc]:
+        request = shard_pb2.FilterBatchRequest(removed_rows=removed_rows)
+        return self._send_in_order("FilterBatch", request)
+
+    def send_step(
+        self, plan: Plan, admitted: Sequence[NewSequence], masks: Mapping[int, Sequence[bytes]]
+    ) -> list[Rpc]:
+        return self._send_in_order(*wire.encode_step(plan, admitted, masks))
+
+    async def wait_filter(self, calls: list[Rpc], seconds: float) -> None:
+        await self._first_answer(calls, seconds)
+
+    async def wait_step(self, calls: list[Rpc], seconds: float) -> StepResult:
+        return wire.decode_step(await self._first_answer(calls, seconds))
+
+    async def close(self) -> None:
+        for watch in self._watches:
+            watch.cancel()
+        for shard in self._shards:
+            await shard.close()
+
+    def _send_in_order(
         self,
         method: str,
         request: shard_pb2.PrefillRequest | shard_pb2.DecodeRequest | shard_pb2.FilterBatchRequest,
@@ -97,18 +126,12 @@ class ShardGroup:
         request.order.step = next(self._steps)
         return self._send(method, request)
 
-    async def answer(self, calls: list[Rpc], seconds: float) -> Any:
-        """Rank 0's, once every rank has answered."""
+    async def _first_answer(self, calls: list[Rpc], seconds: float) -> Any:
+        """Rank 0's answer, once every rank has answered."""
         self._deadline.set(seconds, "a step did not end within {:.1f} s (--step-timeout)")
         answers = await self._answers(calls)
         self._deadline.clear()
         return answers[0]
-
-    async def close(self) -> None:
-        for watch in self._watches:
-            watch.cancel()
-        for shard in self._shards:
-            await shard.close()
 
     def _send(self, method: str, request: Message) -> list[Rpc]:
         return [shard.call(method, request) for shard in self._shards]
@@ -127,7 +150,7 @@ class ShardGroup:
             if errors[rank].code() != grpc.StatusCode.ABORTED:
                 return ShardFailure(rank, _describe(errors[rank]))
 
-        health: dict[int, shard_pb2.HealthResponse] = {}
+        health: dict[int, ShardHealth] = {}
         probes = [
             asyncio.create_task(self._probe(rank))
             for rank in range(len(self._shards))
@@ -136,7 +159,7 @@ class ShardGroup:
         try:
             for probe in asyncio.as_completed(probes):
                 rank, result = await probe
-                if isinstance(result, shard_pb2.HealthResponse):
+                if isinstance(result, ShardHealth):
                     health[rank] = result
                 elif result.code() == grpc.StatusCode.ABORTED:
                     errors[rank] = result
@@ -152,15 +175,12 @@ class ShardGroup:
         rank = min(health, key=lambda r: (health[r].in_collective, not health[r].busy_seconds))
         return ShardFailure(rank, overdue or f"rank {next(iter(errors))} gave up waiting for it")
 
-    async def _probe(
-        self, rank: int
-    ) -> tuple[int, shard_pb2.HealthResponse | grpc.aio.AioRpcError]:
+    async def _probe(self, rank: int) -> tuple[int, ShardHealth | grpc.aio.AioRpcError]:
         watch = self._watches[rank]
         try:
-            call = self._shards[rank].call("Health", shard_pb2.HealthRequest(), _PROBE_SECONDS)
-            return rank, await call
+            return rank, await self._shards[rank].health(_PROBE_SECONDS)
         except grpc.aio.AioRpcError as error:
-            # A rank exits after it fails, and then only its watch has heard why.
+            # A rank exits after it fails, and then only its open Health call holds the reason.
             return rank, watch.result() if watch.done() else error
 
 
@@ -176,6 +196,7 @@ def _describe(error: grpc.aio.AioRpcError) -> str:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "it does not answer"
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        # gRPC gives a missed ping the same code as a closed connection, so only its words tell.
         if "ping timeout" in details or "keepalive" in details:
             return "it stopped answering for longer than --shard-timeout"
         return f"the connection to it was lost ({details})"

@@ -5,25 +5,33 @@ import logging
 from collections.abc import Collection
 
 from shoal_proto import SHARD_PROTOCOL_VERSION
-from shoal_proto.shard_pb2 import InfoResponse
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
 from shoal_router.shards.connection import Shard
+from shoal_router.shards.messages import ShardInfo
 
 logger = logging.getLogger(__name__)
 
 _REMINDER_SECONDS = 30.0
 _AGREED_FIELDS = (
-    *("architecture", "revision", "dtype", "quantize", "device"),
-    *("vocab_size", "max_positions", "adapters", "paged", "parameters"),
+    "architecture",
+    "revision",
+    "dtype",
+    "quantize",
+    "device",
+    "vocab_size",
+    "max_positions",
+    "adapters",
+    "paged",
+    "parameters",
 )
 
 
-async def join(config: RouterConfig, previous: Collection[InfoResponse] = ()) -> list[Shard]:
+async def join(config: RouterConfig, previous: Collection[ShardInfo] = ()) -> list[Shard]:
     """The shards, by rank. They must be new processes serving what the `previous` ones did."""
     shards = [Shard(address, config) for address in config.shards]
     try:
-        await _meet_all(shards, {each.instance for each in previous}, config.startup_timeout)
+        await _connect_all(shards, {each.instance for each in previous}, config.startup_timeout)
         shards.sort(key=lambda shard: shard.info.rank)
         _check_ranks(shards)
         model = next(iter(previous), shards[0].info)
@@ -37,8 +45,8 @@ async def join(config: RouterConfig, previous: Collection[InfoResponse] = ()) ->
     return shards
 
 
-async def _meet_all(shards: list[Shard], stale_instances: set[str], timeout: float) -> None:
-    missing = {asyncio.create_task(shard.meet(stale_instances)): shard for shard in shards}
+async def _connect_all(shards: list[Shard], stale_instances: set[str], timeout: float) -> None:
+    missing = {asyncio.create_task(shard.connect(stale_instances)): shard for shard in shards}
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout
     try:
@@ -88,20 +96,18 @@ def _check_ranks(shards: list[Shard]) -> None:
         raise RouterError(f"each rank from 0 to {len(shards) - 1} must appear once, but {found}")
 
 
-def _check_agreement(shard: Shard, model: InfoResponse, whose: str) -> None:
+def _check_agreement(shard: Shard, model: ShardInfo, whose: str) -> None:
     for field in _AGREED_FIELDS:
         found, expected = getattr(shard.info, field), getattr(model, field)
         if found != expected:
             raise RouterError(
-                " ".join(
-                    f"the shards disagree: rank {shard.info.rank} at {shard.address} has "
-                    f"{field} {found!r}, but {whose} {expected!r}".split()
-                )
+                f"the shards disagree: rank {shard.info.rank} at {shard.address} has "
+                f"{field} {found!r}, but {whose} {expected!r}"
             )
 
 
-def _check_own_model(config: RouterConfig, model: InfoResponse) -> None:
-    """Another model's tokenizer would give nonsense, and no error."""
+def _check_own_model(config: RouterConfig, model: ShardInfo) -> None:
+    """A router with another model's tokenizer would give nonsense, and no error."""
     same_commit = config.model_sha and model.revision.startswith(config.model_sha)
     if same_commit or config.model_id == model.model_id:
         return

@@ -2,16 +2,14 @@
 
 from collections.abc import Collection
 
-from shoal_proto.shard_pb2 import PromptScores, TopTokens
-from shoal_router.engine.validation import Prepared
-from shoal_router.request import FinishReason, Token
+from shoal_router.request import FinishReason, PromptScores, Request, Token, TopTokens
 from shoal_router.text.detokenizer import Detokenizer
 from shoal_router.text.stops import StopMatcher
 from shoal_router.text.tokenizer import Tokenizer
 
 
 class TokenReader:
-    """Gives each token of a run its text."""
+    """Gives consecutive tokens their text."""
 
     def __init__(self, tokenizer: Tokenizer, preceding: Collection[int] = ()) -> None:
         self._special_texts = tokenizer.special_texts
@@ -41,7 +39,7 @@ class ScoredPrompt:
 
     @property
     def next_position(self) -> int | None:
-        """The first that has no logprob yet."""
+        """The first position that has no logprob yet."""
         return len(self.tokens) if len(self.tokens) < len(self._prompt) else None
 
     def add(self, scores: PromptScores) -> None:
@@ -55,15 +53,20 @@ class Transcript:
     """The output: its text, and whether it has ended."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prepared: Prepared, eos_token_ids: Collection[int]
+        self,
+        tokenizer: Tokenizer,
+        request: Request,
+        *,
+        prompt: Collection[int],
+        max_new_tokens: int,
+        eos_token_ids: Collection[int],
     ) -> None:
-        request = prepared.request
-        self._reader = TokenReader(tokenizer, prepared.token_ids)
+        self._reader = TokenReader(tokenizer, prompt)
         self._stop_strings = request.stop
         self._stops = StopMatcher(request.stop, request.keep_stop) if request.stop else None
         self._eos_token_ids = () if request.ignore_eos else eos_token_ids
         self._special_texts = tokenizer.special_texts
-        self._max_new_tokens = prepared.max_new_tokens
+        self._max_new_tokens = max_new_tokens
         self.generated_tokens = 0
         self.finish_reason: FinishReason | None = None
 
@@ -93,7 +96,7 @@ class Transcript:
         return token, text
 
     def _read_eos(self, token_id: int, logprob: float, top: TopTokens | None) -> Token:
-        """It stays out of the text, even if the tokenizer does not count it as special."""
+        """An EOS token stays out of the text, even if the tokenizer does not count it as special."""
         text = self._special_texts.get(token_id) or self._reader.detokenizer.peek(token_id)
         alternatives = () if top is None else self._reader.alternatives(top)
         return Token(token_id, text, logprob, True, alternatives)

@@ -1,0 +1,100 @@
+"""What the router and the shards tell each other, in the router's own types.
+
+shard.proto documents each field. `wire.py` translates to and from its messages.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shoal_router.request import PromptScores, TopTokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorParameter:
+    """A number that one of the shards' logits processors takes."""
+
+    name: str
+    neutral: float
+    minimum: float
+    maximum: float
+    exclusive_minimum: bool
+    integer: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardInfo:
+    protocol_version: int
+    instance: str
+    rank: int
+    world_size: int
+
+    model_id: str
+    revision: str
+    architecture: str
+    dtype: str
+    quantize: str
+    vocab_size: int
+    max_positions: int
+    adapters: Sequence[str]
+
+    device: str
+    device_name: str
+    paged: bool
+    parameters: Sequence[ProcessorParameter]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardHealth:
+    busy_seconds: float
+    in_collective: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupLimits:
+    max_rows: int
+    max_step_tokens: int
+    max_sequence_tokens: int
+    cache_tokens: int | None
+    max_draft_tokens: int
+    max_logit_bias: int
+    eos_token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupResult:
+    block_size: int
+    num_blocks: int
+    backend: str
+    step_seconds: float
+    token_seconds: float
+    position_seconds: float
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.num_blocks * self.block_size
+
+
+@dataclass(slots=True, kw_only=True)
+class NewSequence:
+    row: int
+    token_ids: Sequence[int]
+    prompt_length: int
+    seed: int | None
+    parameters: Mapping[str, float]
+    logit_bias: Mapping[int, float]
+    adapter: str
+    processed_logprobs: bool
+    top_n: int
+    score_from: int | None
+
+
+@dataclass(slots=True, kw_only=True)
+class StepResult:
+    token_counts: Sequence[int]  # by entry
+    token_ids: list[int]
+    logprobs: Sequence[float]
+    top_tokens: Mapping[int, TopTokens]  # by index into `token_ids`
+    prompt_scores: Mapping[int, PromptScores]  # by entry
+    errors: Mapping[int, str]  # by entry
+    forward_seconds: float
+    sampling_seconds: float

@@ -1,0 +1,96 @@
+"""Translates between the router's types and the messages of shard.proto."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from shoal_proto import shard_pb2
+from shoal_router.request import PromptScores, TopTokens
+from shoal_router.scheduling.plan import Plan
+from shoal_router.shards.messages import (
+    NewSequence,
+    ProcessorParameter,
+    ShardHealth,
+    ShardInfo,
+    StepResult,
+    WarmupLimits,
+    WarmupResult,
+)
+
+_Record = TypeVar("_Record")
+
+
+def encode_warmup(limits: WarmupLimits) -> shard_pb2.WarmupRequest:
+    return shard_pb2.WarmupRequest(**_fields_of(limits))
+
+
+def encode_step(
+    plan: Plan, admitted: Sequence[NewSequence], masks: Mapping[int, Sequence[bytes]]
+) -> tuple[str, shard_pb2.PrefillRequest | shard_pb2.DecodeRequest]:
+    """The RPC's name and its request. `masks` has, by entry, one for each token to be sampled."""
+    step = shard_pb2.Step(
+        rows=[sequence.row for sequence in plan.sequences],
+        starts=plan.starts,
+        counts=plan.counts,
+        samples=plan.samples,
+        block_rows=plan.block_rows,
+        block_ids=plan.block_ids,
+    )
+    for entry, draft in plan.drafts.items():
+        if draft:
+            step.drafts.add(entry=entry, token_ids=draft)
+    for entry, entry_masks in masks.items():
+        for offset, mask in enumerate(entry_masks):
+            step.masks.add(entry=entry, offset=offset, allowed=mask)
+    if not plan.num_chunks:
+        return "Decode", shard_pb2.DecodeRequest(step=step)
+    sequences = [shard_pb2.NewSequence(**_fields_of(each)) for each in admitted]
+    return "Prefill", shard_pb2.PrefillRequest(step=step, sequences=sequences)
+
+
+def decode_info(response: shard_pb2.InfoResponse) -> ShardInfo:
+    parameters = [_record(ProcessorParameter, each) for each in response.parameters]
+    return _record(ShardInfo, response, adapters=list(response.adapters), parameters=parameters)
+
+
+def decode_health(response: shard_pb2.HealthResponse) -> ShardHealth:
+    return _record(ShardHealth, response)
+
+
+def decode_warmup(response: shard_pb2.WarmupResponse) -> WarmupResult:
+    return _record(WarmupResult, response)
+
+
+def decode_step(response: shard_pb2.StepResponse) -> StepResult:
+    return StepResult(
+        token_counts=response.token_counts,
+        token_ids=response.token_ids[:],
+        logprobs=response.logprobs[:],
+        top_tokens={index: _top_tokens(top) for index, top in response.top_tokens.items()},
+        prompt_scores={entry: _scores(each) for entry, each in response.prompt_scores.items()},
+        errors=response.errors,
+        forward_seconds=response.forward_seconds,
+        sampling_seconds=response.sampling_seconds,
+    )
+
+
+def _top_tokens(top: shard_pb2.TopTokens) -> TopTokens:
+    return TopTokens(top.token_ids, top.logprobs)
+
+
+def _scores(scores: shard_pb2.PromptScores) -> PromptScores:
+    top_tokens = [_top_tokens(top) for top in scores.top_tokens]
+    return PromptScores(scores.first_position, scores.logprobs, top_tokens)
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """A dataclass's fields. Unlike `asdict`, it does not copy their values."""
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def _record(kind: type[_Record], message: Message, **converted: Any) -> _Record:
+    """A dataclass filled from the message's fields of the same names."""
+    values = {field.name: getattr(message, field.name) for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**values | converted)
