@@ -15,6 +15,21 @@ class InvalidRequest(RequestError):
     error_type = "validation"
 
 
+class Refused(InvalidRequest):
+    """Found invalid before it reached the engine, so the API counts it under `metric_label`."""
+
+    metric_label = "validation"
+
+
+class TemplateError(Refused):
+    error_type = "template_error"
+    metric_label = "template"
+
+
+class ToolError(Refused):
+    error_type = "tool_error"
+
+
 class Overloaded(RequestError):
     error_type = "overloaded"
 

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
-from shoal_router.engine.admission import RequestSlots
 from shoal_router.info import EngineInfo
 from shoal_router.request import Finish
 from shoal_router.scheduling.plan import Plan
@@ -26,10 +26,20 @@ _TGI_TOTAL = re.compile(rb"^((?:# \w+ )?tgi_\w+)_total\b", re.MULTILINE)
 _CREATED = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
 
 
+class SlotCounts(Protocol):
+    """The state of the request slots."""
+
+    @property
+    def taken(self) -> int: ...
+
+    @property
+    def num_waiting(self) -> int: ...
+
+
 class Metrics:
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, places: RequestSlots) -> None:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, slots: SlotCounts) -> None:
         self._registry = CollectorRegistry()
-        self._registry.register(_State(info, scheduler, places))
+        self._registry.register(_State(info, scheduler, slots))
         ProcessCollector(registry=self._registry)
         self._declare_requests(info)
         self._declare_steps()
@@ -172,15 +182,15 @@ class Metrics:
 
 
 class _State(Collector):
-    """What the scheduler already knows, read at each scrape."""
+    """Figures that the scheduler and the request slots keep anyway, read at each scrape."""
 
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, places: RequestSlots) -> None:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, slots: SlotCounts) -> None:
         self._info = info
         self._scheduler = scheduler
-        self._places = places
+        self._slots = slots
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, places = self._scheduler, self._places
+        scheduler, slots = self._scheduler, self._slots
         blocks, totals, running = scheduler.cache.usage(), scheduler.totals, scheduler.running
         gauges = [
             ("tgi_queue_size", "Sequences waiting to run", len(scheduler.waiting)),
@@ -193,10 +203,10 @@ class _State(Collector):
             ("tgi_batch_max_total_tokens", "KV cache size", self._info.max_batch_total_tokens),
             (
                 "shoal_requests_open",
-                "RequestSlots taken, of --max-concurrent-requests",
-                places.taken,
+                "Request slots in use",
+                slots.taken,
             ),
-            ("shoal_background_waiting", "Background requests with no place", places.num_waiting),
+            ("shoal_background_waiting", "Background requests with no slot", slots.num_waiting),
             ("shoal_kv_blocks", "Blocks in the KV cache", blocks.total),
             ("shoal_kv_blocks_used", "Held by running sequences", blocks.held),
             ("shoal_kv_blocks_cached", "Free, and holding a prefix", blocks.cached),

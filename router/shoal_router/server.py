@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Once generation has ended, how long each listener waits for its last words to be read.
+# Once generation has ended, how long each listener waits for clients to read their responses.
 _FLUSH_SECONDS = 1
 
 
@@ -52,7 +52,7 @@ def serve(
         await run(config, ready, on_shard_failure, stop)
 
     def ready(http_port: int, grpc_port: int) -> None:
-        gc.freeze()  # or every full collection walks all that start-up imported, between two tokens
+        gc.freeze()  # or each full garbage collection would scan every import, and delay tokens
         on_ready(http_port, grpc_port)
 
     hide_torch(config)
@@ -61,7 +61,7 @@ def serve(
 
 
 def _allow_many_connections() -> None:
-    """Under the usual limit of 1,024 descriptors, a flood would be reset and not refused."""
+    """Raises the usual limit of 1,024 files, so that a flood gets 429s and not resets."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS reports a ceiling that it does not grant
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -14,14 +14,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from shoal_router.api.answer import Answer
-from shoal_router.api.errors import ListTooLong, Refused
+from shoal_router.api.errors import ListTooLong
 from shoal_router.api.sampling import SEED_RANGE
-from shoal_router.chat.template import ChatTemplate
+from shoal_router.chat.prompt import PromptBuilder
 from shoal_router.config import RouterConfig
 from shoal_router.engine.engine import Engine
 from shoal_router.engine.generation import Generation
 from shoal_router.engine.validation import Prepared
-from shoal_router.errors import RequestError
+from shoal_router.errors import Refused, RequestError
 from shoal_router.request import Event, Finish, Request
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Running already, or to be admitted in the background when its turn comes.
-Work = Generation | Prepared
+# A generation that is already running, or a request to admit in the background when its turn comes.
+Runnable = Generation | Prepared
 
 
 class Call:
@@ -42,13 +42,13 @@ class Call:
         name: str,
         config: RouterConfig,
         engine: Engine,
-        template: ChatTemplate,
+        prompts: PromptBuilder,
         trace: "Trace | None",
     ) -> None:
         self.id = secrets.token_hex(12)
         self.config = config
         self.engine = engine
-        self.template = template
+        self.prompts = prompts
         self._name = name
         self._trace = trace
         self._started = time.monotonic()
@@ -56,15 +56,15 @@ class Call:
         self._prompt_tokens = self._generated_tokens = 0
         self._open: set[Generation] = set()
 
-    def applying(self, *, background: bool = False) -> AbstractContextManager[None]:
-        """Around work that a full server should refuse. Background work waits for room instead."""
-        return nullcontext() if background else self.engine.applying()
+    def reserving_slot(self, *, background: bool = False) -> AbstractContextManager[None]:
+        """Reserves a request slot, or raises Overloaded. Background work will wait for one later."""
+        return nullcontext() if background else self.engine.reserving_slot()
 
     async def prepare(
         self, request: Request, copies: int = 1, *, background: bool = False
     ) -> list[Prepared]:
         """Copy i of a seeded request takes seed + i, so that copies differ and each replays."""
-        with self.applying(background=background):
+        with self.reserving_slot(background=background):
             prepared = [await self.engine.prepare(request)]
         for copy in range(1, copies):
             await asyncio.sleep(0)
@@ -91,28 +91,28 @@ class Call:
         self._open.update(generations)
         return generations
 
-    async def collect(self, jobs: Sequence[Work]) -> list[Answer]:
-        async def collect_one(_: int, job: Work) -> Answer:
-            generation = await self._running(job)
+    async def collect(self, runnables: Sequence[Runnable]) -> list[Answer]:
+        async def collect_one(_: int, runnable: Runnable) -> Answer:
+            generation = await self._running(runnable)
             answer = Answer.join(await generation.collect())
             self._finished(generation, answer.finish)
             return answer
 
-        return await self._each(jobs, collect_one)
+        return await self._each(runnables, collect_one)
 
     async def stream(
-        self, jobs: Sequence[Work], on_event: Callable[[int, Event], Awaitable[None]]
+        self, runnables: Sequence[Runnable], on_event: Callable[[int, Event], Awaitable[None]]
     ) -> None:
-        """Hands over each event with the index of its job. Those of different jobs interleave."""
+        """Passes on each event with the index of its generation. Generations interleave."""
 
-        async def stream_one(index: int, job: Work) -> None:
-            with await self._running(job) as generation:
+        async def stream_one(index: int, runnable: Runnable) -> None:
+            with await self._running(runnable) as generation:
                 async for event in generation:
                     if event.finish:
                         self._finished(generation, event.finish)
                     await on_event(index, event)
 
-        await self._each(jobs, stream_one)
+        await self._each(runnables, stream_one)
 
     def check_list(self, name: str, length: int) -> None:
         if length > (limit := self.config.max_client_batch_size):
@@ -137,7 +137,7 @@ class Call:
         return await self._each(items, answer_one)
 
     def report(self, error: BaseException) -> None:
-        """Records what cut this call short: only its kind, since a message may quote the prompt."""
+        """Records the kind of error that ended this call. Its message may quote the prompt."""
         if isinstance(error, RequestError):
             self._count(error)
             self._outcome = error.error_type
@@ -164,7 +164,7 @@ class Call:
     async def _each(
         self, items: Sequence[Item], work: Callable[[int, Item], Awaitable[Result]]
     ) -> list[Result]:
-        """Results in order. Works on as many at once as the server holds; one error ends all."""
+        """Runs `work` on each item, as many at once as there are slots. One error ends them all."""
         if len(items) == 1:
             return [await work(0, items[0])]
         results: dict[int, Result] = {}
@@ -183,10 +183,10 @@ class Call:
             raise errors.exceptions[0] from None
         return [results[index] for index in range(len(items))]
 
-    async def _running(self, job: Work) -> Generation:
-        if isinstance(job, Prepared):
-            [job] = await self.admit([job], background=True)
-        return job
+    async def _running(self, runnable: Runnable) -> Generation:
+        if isinstance(runnable, Prepared):
+            [runnable] = await self.admit([runnable], background=True)
+        return runnable
 
     def _finished(self, generation: Generation, finish: Finish) -> None:
         self._open.discard(generation)

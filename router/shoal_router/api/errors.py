@@ -1,21 +1,8 @@
-"""Refusals that an API makes itself, before the engine sees the request."""
+"""The errors that only an API raises, and the message that a client gets for any error."""
 
-from shoal_router.errors import InvalidRequest, RequestError
+from shoal_router.errors import Refused, RequestError
 
-_MAX_MESSAGE_BYTES = 2000  # gRPC may spell each as three, in a header of 8 KiB at most
-
-
-class Refused(InvalidRequest):
-    metric_label = "validation"
-
-
-class TemplateError(Refused):
-    error_type = "template_error"
-    metric_label = "template"
-
-
-class ToolError(Refused):
-    error_type = "tool_error"
+_MAX_MESSAGE_BYTES = 2000  # gRPC percent-encodes the message into a header of at most 8 KiB
 
 
 class ListTooLong(Refused):
@@ -27,7 +14,7 @@ class Unauthenticated(RequestError):
 
 
 def message_of(error: RequestError) -> str:
-    """Short and encodable, whatever input it quotes."""
+    """The error's message, cut short and valid as UTF-8, whatever input it quotes."""
     message = str(error).encode(errors="backslashreplace")
     if len(message) > _MAX_MESSAGE_BYTES:
         message = message[:_MAX_MESSAGE_BYTES] + b"..."

@@ -7,11 +7,11 @@ import sys
 from shoal_router.errors import RouterError
 
 _PROBE_AFTER_SECONDS = 60
-UNTAKEN_SECONDS = 300
+UNACKNOWLEDGED_SECONDS = 300
 
 
 class Port:
-    """Bound but not listening: taken, though connections to it are refused."""
+    """Bound but not yet listening: nobody else can take it, and connections to it are refused."""
 
     def __init__(self, hostname: str, number: int, flag: str) -> None:
         self._flag = flag
@@ -58,7 +58,10 @@ class Port:
         )
 
     def _bind(self) -> None:
-        """Reuse gets past an earlier run's closed connections, but lets others bind too."""
+        """Tries without SO_REUSEADDR first, since that would let another process bind too.
+
+        It is needed only when an earlier run has left connections in TIME_WAIT.
+        """
         try:
             self._socket.bind((self._host, self.number))
         except OSError:
@@ -69,9 +72,9 @@ class Port:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
     def _give_up_on_lost_peers(self) -> None:
-        """Accepted sockets inherit this. No client holds one by vanishing, or by never reading."""
+        """Drops clients that vanish or never read. Accepted sockets inherit these options."""
         set_option = self._socket.setsockopt
         set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if sys.platform == "linux":
             set_option(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_SECONDS)
-            set_option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNTAKEN_SECONDS)
+            set_option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNACKNOWLEDGED_SECONDS)

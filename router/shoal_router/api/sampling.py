@@ -20,10 +20,13 @@ def implies_sampling(parameters: Mapping[str, float]) -> bool:
 def with_sampling(
     request: Request, *, asked: bool | None, otherwise: bool, model: EngineInfo | None = None
 ) -> Request:
-    """The rule of /v1 and gRPC. The first of these that applies decides:
+    """Decides whether a request to /v1 or gRPC samples. The first rule that applies wins:
 
-    a temperature of 0 is greedy; a sampling parameter samples; the client's `asked`; the
-    generation_config.json of `model`, which also fills unset parameters; `otherwise`.
+    1. A temperature of 0 is greedy.
+    2. Any parameter that implies sampling samples.
+    3. `asked`, which is the client's `do_sample`.
+    4. The generation_config.json of `model`, which also fills in unset parameters.
+    5. `otherwise`.
     """
     parameters = dict(request.parameters)
     sample = True if implies_sampling(parameters) else asked

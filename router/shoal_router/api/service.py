@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from shoal_router.api.call import Call
 from shoal_router.api.errors import Unauthenticated
-from shoal_router.chat.template import ChatTemplate
+from shoal_router.chat.prompt import PromptBuilder
 from shoal_router.config import RouterConfig
 from shoal_router.engine.engine import Engine
 from shoal_router.errors import Unavailable
@@ -25,7 +25,7 @@ class Service:
         self.config = config
         self.engine = engine
         self._tracer = tracer
-        self._template = ChatTemplate(engine.tokenizer.pretrained)
+        self._prompts = PromptBuilder(engine.tokenizer, engine.info.max_input_tokens)
         self._draining = False
         self._open_calls = 0
         self._idle = asyncio.Event()
@@ -37,12 +37,15 @@ class Service:
 
     @contextmanager
     def call(self, name: str, headers: Mapping[str, str]) -> Iterator[Call]:
-        """The one way in for work. Raises Unauthenticated, or Unavailable once draining."""
+        """Opens a call; every API does its work inside one.
+
+        Raises Unauthenticated, or Unavailable once the server is draining.
+        """
         self._authenticate(headers.get("authorization", ""))
         if self._draining:
             raise Unavailable("the server is stopping and takes no new requests")
         trace = self._tracer.start(name, headers) if self._tracer else None
-        call = Call(name, self.config, self.engine, self._template, trace)
+        call = Call(name, self.config, self.engine, self._prompts, trace)
         self._open_calls += 1
         self._idle.clear()
         try:
@@ -57,7 +60,7 @@ class Service:
             call.close()
 
     async def drain(self) -> None:
-        """Refuses new calls, and returns when the open ones have been answered, lists and all."""
+        """Refuses new calls, and returns when the open ones have been answered in full."""
         self._draining = True
         await self._idle.wait()
 

@@ -23,7 +23,7 @@ class Trace:
         self._span = span
 
     def add_generation(self, request_id: str, finish: Finish) -> None:
-        """Written after the fact, from the engine's timings, so that tokens pay nothing."""
+        """Written after the fact, from the engine's timings, so that no token is delayed."""
         phases = {
             "validate": int(finish.validation_seconds * 1e9),
             "queue": int(finish.queue_seconds * 1e9),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal_router.api.errors import Refused
+from shoal_router.errors import Refused
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
@@ -39,7 +39,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class NamedTool:
-    """A choice that is certainly a tool's name, even if that name is `auto`."""
+    """A `tool_choice` that names a tool, even one that is called `auto` or `none`."""
 
     name: str
 

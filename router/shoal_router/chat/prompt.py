@@ -3,12 +3,13 @@
 import asyncio
 from dataclasses import dataclass, replace
 
-from shoal_router.api.call import Call
-from shoal_router.api.errors import Refused, ToolError
 from shoal_router.chat.conversation import Chat
 from shoal_router.chat.reply import ReplyParser
+from shoal_router.chat.template import ChatTemplate
 from shoal_router.chat.tools import ToolUse, tool_use
+from shoal_router.errors import Refused, ToolError
 from shoal_router.request import Request
+from shoal_router.text.tokenizer import Tokenizer
 
 _ALWAYS_KEPT = ("system", "developer")
 
@@ -41,39 +42,47 @@ class ChatPrompt:
         return ReplyParser(self.tool_use)
 
 
-async def chat_prompt(call: Call, chat: Chat) -> ChatPrompt:
-    use = tool_use(chat, call.template.tags)
-    if chat.truncate is None:
-        text, token_ids = await asyncio.to_thread(call.template.render, chat, use)
-        return ChatPrompt(text, token_ids, use)
-    limit = call.engine.info.max_input_tokens
-    if not 1 <= chat.truncate <= limit:
-        raise Refused(f"`truncate` is {chat.truncate}, and must be from 1 to {limit}")
-    return await _truncated(call, chat, use, chat.truncate)
+class PromptBuilder:
+    def __init__(self, tokenizer: Tokenizer, max_input_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer.pretrained)
+        self._max_input_tokens = max_input_tokens
 
+    async def build(self, chat: Chat) -> ChatPrompt:
+        use = tool_use(chat, self._template.tags)
+        if chat.truncate is None:
+            text, token_ids = await asyncio.to_thread(self._template.render, chat, use)
+            return ChatPrompt(text, token_ids, use)
+        limit = self._max_input_tokens
+        if not 1 <= chat.truncate <= limit:
+            raise Refused(f"`truncate` is {chat.truncate}, and must be from 1 to {limit}")
+        return await self._truncated(chat, use, chat.truncate)
 
-async def _truncated(call: Call, chat: Chat, use: ToolUse | None, limit: int) -> ChatPrompt:
-    """Drops as few of the oldest turns as will do. A turn starts at a user message."""
+    async def _truncated(self, chat: Chat, use: ToolUse | None, limit: int) -> ChatPrompt:
+        """Drops the fewest old turns that make the chat fit. A turn starts at a user message."""
+        starts = [0, *(i for i, message in enumerate(chat.messages) if message.role == "user")]
+        low, high = 0, len(starts) - 1
+        best, length = await self._starting_at(chat, use, starts[high])
+        if length > limit:
+            raise Refused(
+                f"`truncate` is {limit}, but the system message and the last turn alone "
+                f"have {length} tokens"
+            )
+        while low < high:
+            middle = (low + high) // 2
+            prompt, length = await self._starting_at(chat, use, starts[middle])
+            if length <= limit:
+                best, high = prompt, middle
+            else:
+                low = middle + 1
+        return best
 
-    async def starting_at(start: int) -> tuple[ChatPrompt, int]:
+    async def _starting_at(
+        self, chat: Chat, use: ToolUse | None, start: int
+    ) -> tuple[ChatPrompt, int]:
+        """The prompt without the turns before message `start`, and its length in tokens."""
         kept = [m for i, m in enumerate(chat.messages) if i >= start or m.role in _ALWAYS_KEPT]
-        text, ids = await asyncio.to_thread(call.template.render, replace(chat, messages=kept), use)
-        ids = ids or await call.engine.tokenizer.encode(text, add_special_tokens=False)
+        shortened = replace(chat, messages=kept)
+        text, ids = await asyncio.to_thread(self._template.render, shortened, use)
+        ids = ids or await self._tokenizer.encode(text, add_special_tokens=False)
         return ChatPrompt(text, ids, use, len(chat.messages) - len(kept)), len(ids)
-
-    starts = [0, *(i for i, message in enumerate(chat.messages) if message.role == "user")]
-    low, high = 0, len(starts) - 1
-    best, length = await starting_at(starts[high])
-    if length > limit:
-        raise Refused(
-            f"`truncate` is {limit}, but the system message and the last turn alone "
-            f"have {length} tokens"
-        )
-    while low < high:
-        middle = (low + high) // 2
-        prompt, length = await starting_at(starts[middle])
-        if length <= limit:
-            best, high = prompt, middle
-        else:
-            low = middle + 1
-    return best

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from shoal_router.api.errors import Refused, TemplateError
 from shoal_router.chat.conversation import Chat, Message, Tool, ToolCall
 from shoal_router.chat.tools import CLOSING_TAG, OPENING_TAG, Tags, ToolUse, spell_call
+from shoal_router.errors import Refused, TemplateError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -10,9 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal_router.api.errors import ToolError
 from shoal_router.chat.conversation import Chat, NamedTool, Tool
-from shoal_router.errors import shown
+from shoal_router.errors import ToolError, shown
 from shoal_router.request import Grammar
 
 OPENING_TAG = "<tool_call>"

@@ -1,12 +1,13 @@
-"""Counts the places that `--max-concurrent-requests` allows.
+"""The request slots: there are `--max-concurrent-requests`, and each admitted request holds one.
 
 Invariants:
-- No more places are ever taken than there are.
-- Background work is let in first come, first served, and only while a quarter of the places stay
-  free. So that it always advances, one caller's is let in whenever none is running and it fits.
+- No more slots are ever taken than there are.
+- Background requests wait for slots first come, first served, and leave a quarter of them free. So
+  that they always advance, the first in line may use that quarter when no other is running.
 """
 
 import asyncio
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,10 +18,10 @@ from shoal_router.errors import InvalidRequest, Overloaded
 class RequestSlots:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._background_limit = limit - -(-limit // 4)
+        self._background_limit = limit - math.ceil(limit / 4)
         self.taken = 0
         self._taken_by_background = 0
-        self._applicants = 0
+        self._reserved = 0
         self._waiters: OrderedDict[asyncio.Future[None], int] = OrderedDict()
 
     @property
@@ -28,14 +29,14 @@ class RequestSlots:
         return len(self._waiters)
 
     @contextmanager
-    def applying(self) -> Iterator[None]:
-        """Around the preparing of a request, so that no more are prepared than could be let in."""
-        self._check_room(self._applicants + 1)
-        self._applicants += 1
+    def reserving_slot(self) -> Iterator[None]:
+        """Reserves a slot while a request is prepared, so that a full server refuses it early."""
+        self._check_room(self._reserved + 1)
+        self._reserved += 1
         try:
             yield
         finally:
-            self._applicants -= 1
+            self._reserved -= 1
 
     def take(self, count: int) -> None:
         self._check_possible(count)
@@ -46,22 +47,22 @@ class RequestSlots:
         self._check_possible(count)
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiters[turn] = count
-        self._let_in()
+        self._admit_waiters()
         try:
             await turn
         except asyncio.CancelledError:
             self._waiters.pop(turn, None)
-            was_let_in = turn.done() and not turn.cancelled()
-            self.release(count if was_let_in else 0, background=True)
+            was_admitted = turn.done() and not turn.cancelled()
+            self.release(count if was_admitted else 0, background=True)
             raise
 
     def release(self, count: int, *, background: bool) -> None:
         self.taken -= count
         if background:
             self._taken_by_background -= count
-        self._let_in()
+        self._admit_waiters()
 
-    def _let_in(self) -> None:
+    def _admit_waiters(self) -> None:
         while self._waiters:
             turn, count = next(iter(self._waiters.items()))
             if not turn.cancelled():

@@ -27,7 +27,7 @@ _STOPPING = "the server is stopping"
 
 
 class Engine:
-    """Belongs to the event loop that started it.
+    """Use it only on the event loop that started it.
 
         prepared = await engine.prepare(request)
         [generation] = engine.admit(prepared)
@@ -40,39 +40,39 @@ class Engine:
     @classmethod
     async def start(cls, config: RouterConfig, on_shard_failure: OnShardFailure) -> Self:
         """Waits for the shards and warms them up. Raises RouterError. May be cancelled."""
-        workers = ThreadPools(config.validation_workers)
+        pools = ThreadPools(config.validation_workers)
         try:
-            started = await start_up(config, workers.text)
+            started = await start_up(config, pools.text)
         except BaseException:
-            workers.close()
+            pools.close()
             raise
-        return cls(config, started, workers, on_shard_failure)
+        return cls(config, started, pools, on_shard_failure)
 
     def __init__(
         self,
         config: RouterConfig,
         started: Started,
-        workers: ThreadPools,
+        pools: ThreadPools,
         on_shard_failure: OnShardFailure,
     ) -> None:
         self.info = info = started.info
         self.tokenizer = started.text.tokenizer
         self._text = started.text
-        self._workers = workers
+        self._pools = pools
         parameters = started.group.infos[0].parameters
-        self._validator = Validator(config, info, parameters, started.text, workers.grammar)
-        self._places = RequestSlots(config.max_concurrent_requests)
+        self._validator = Validator(config, info, parameters, started.text, pools.grammar)
+        self._slots = RequestSlots(config.max_concurrent_requests)
         self._refusal: str | None = None  # why nothing more is admitted
 
         warm = started.warm
         scheduler = Scheduler(started.step_limits, kv_cache(warm, info), cost_model(warm))
-        self.metrics = Metrics(info, scheduler, self._places)
+        self.metrics = Metrics(info, scheduler, self._slots)
         self._step_loop = StepLoop(
             scheduler,
             self.metrics,
             steps_in_flight=info.steps_in_flight,
             step_timeout=config.step_timeout,
-            on_end=lambda job: self._places.release(1, background=job.sequence.background),
+            on_end=lambda job: self._slots.release(1, background=job.sequence.background),
         )
         self._recovery = Recovery(
             config, started, scheduler, self._step_loop, self.metrics, on_shard_failure
@@ -80,10 +80,10 @@ class Engine:
         self._running = asyncio.create_task(self._run())
 
     @contextmanager
-    def applying(self) -> Iterator[None]:
-        """Around slow work on a request before it is admitted. A full server raises Overloaded."""
+    def reserving_slot(self) -> Iterator[None]:
+        """Reserves a request slot during slow work before admission. Raises Overloaded if full."""
         try:
-            with self._places.applying():
+            with self._slots.reserving_slot():
                 yield
         except Overloaded as error:
             self.metrics.count_refusal(error.error_type)
@@ -93,7 +93,7 @@ class Engine:
         """Validates, tokenises and compiles the grammar. Raises InvalidRequest.
 
         A prompt of token ids is used as it is, so `replace(request, prompt=prepared.token_ids)`
-        makes further choices cheaply. A temperature of 0 is the API's to turn into greedy.
+        makes further choices cheaply. The API must turn a temperature of 0 into greedy.
         """
         self.metrics.count_request()
         try:
@@ -112,7 +112,7 @@ class Engine:
         """
         try:
             self._check_open()
-            self._places.take(len(prepared))
+            self._slots.take(len(prepared))
         except RequestError as error:
             self.metrics.count_failure(error.error_type, len(prepared))
             raise
@@ -121,14 +121,14 @@ class Engine:
     async def admit_background(self, *prepared: Prepared) -> list[Generation]:
         """As `admit`, but waits for room, first come first served, and leaves some for `admit`.
 
-        Never raises Overloaded. Cancelling the wait gives up the place. A place is freed when its
+        Never raises Overloaded. Cancelling the wait leaves the queue. A slot is freed when its
         generation ends, whether or not its events have been read.
         """
         try:
             self._check_open()
-            await self._places.take_background(len(prepared))
+            await self._slots.take_background(len(prepared))
             if self._refusal:
-                self._places.release(len(prepared), background=True)
+                self._slots.release(len(prepared), background=True)
             self._check_open()
         except RequestError as error:
             self.metrics.count_failure(error.error_type, len(prepared))
@@ -167,7 +167,7 @@ class Engine:
         self._running.cancel()
         await asyncio.wait([self._running])
         await self._recovery.close()
-        self._workers.close()
+        self._pools.close()
 
     async def _run(self) -> RouterError:
         try:

@@ -30,7 +30,7 @@ class Generation:
         self._events: deque[Event] = deque()
         self._ended = False
         self._error: RequestError | None = None
-        self._streaming = False  # a reader that collects is owed every event at once
+        self._streaming = False  # False under `collect`, where any number of events may pile up
         self._waiter: asyncio.Future[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
 
@@ -65,7 +65,7 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The rest is the engine's side.
+    # The methods below are called by the engine, and not by the reader.
 
     def put(self, event: Event) -> None:
         """Adds an event without waking the reader."""
@@ -75,7 +75,7 @@ class Generation:
         """The reader gets the error after the events that came before it."""
         self._ended = True
         self._error = error
-        self._cancel = None  # which also frees the sequence without waiting for the collector
+        self._cancel = None  # breaks a reference cycle, so the sequence is freed at once
 
     def wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():

@@ -32,9 +32,9 @@ class Started:
     info: EngineInfo
 
 
-async def start_up(config: RouterConfig, workers: Executor) -> Started:
+async def start_up(config: RouterConfig, pool: Executor) -> Started:
     # The shards load the model meanwhile, which takes longer.
-    loading = asyncio.get_running_loop().run_in_executor(workers, load_text, config, workers)
+    loading = asyncio.get_running_loop().run_in_executor(pool, load_text, config, pool)
     text = await _timed("Loaded the tokenizer", loading)
     group = ShardGroup(await _timed("Reached the shards", join(config)))
     try:

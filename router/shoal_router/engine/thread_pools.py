@@ -3,8 +3,8 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-# The grammar compiler recurses through a schema's references, and must not overflow here on one
-# that passed its trial on another stack. This is address space, not memory.
+# The grammar compiler recurses through a schema's references. A schema that compiled in the trial
+# process must not overflow a thread's stack here. Unused stack takes no physical memory.
 _STACK_BYTES = 256 * 2**20
 
 
@@ -21,14 +21,14 @@ class ThreadPools:
 
 
 def _with_large_stacks(count: int) -> ThreadPoolExecutor:
-    workers = ThreadPoolExecutor(count, thread_name_prefix="grammar")
+    pool = ThreadPoolExecutor(count, thread_name_prefix="grammar")
     # The pool starts a thread only when the others are busy, so keep them busy until all exist.
     started = threading.Event()
     usual = threading.stack_size(_STACK_BYTES)
     try:
         for _ in range(count):
-            workers.submit(started.wait)
+            pool.submit(started.wait)
     finally:
         threading.stack_size(usual)
         started.set()
-    return workers
+    return pool

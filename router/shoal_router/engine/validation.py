@@ -47,13 +47,13 @@ class Validator:
         info: EngineInfo,
         parameters: Iterable[ProcessorParameter],
         text: ModelText,
-        workers: Executor,
+        pool: Executor,
     ) -> None:
         self._config = config
         self._info = info
         self._declared = {parameter.name: parameter for parameter in parameters}
         self._text = text
-        self._workers = workers
+        self._pool = pool
 
     async def prepare(self, request: Request) -> Prepared:
         """The cheap checks come first, so that a bad request is refused quickly."""
@@ -168,14 +168,14 @@ class Validator:
             raise InvalidRequest(f"`{name}` cannot be set with a grammar, which decides the end")
         require_unicode("the grammar", request.grammar.source)
         return await asyncio.get_running_loop().run_in_executor(
-            self._workers, grammars.compile, request.grammar, self._info.vocab_size
+            self._pool, grammars.compile, request.grammar, self._info.vocab_size
         )
 
 
 def usable_defaults(
     defaults: Mapping[str, float], parameters: Iterable[ProcessorParameter]
 ) -> dict[str, float]:
-    """Without values that would have every request which leaves them unset refused."""
+    """The model's defaults, less any invalid one, which would get every request refused."""
     usable = {}
     for declared in parameters:
         value = defaults.get(declared.name)

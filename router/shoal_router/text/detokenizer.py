@@ -46,7 +46,7 @@ class Detokenizer:
         return self._decode(self._pending) if self._pending else ""
 
     def _release_invalid(self, text: str) -> str:
-        """Lets go of a long run of bytes that can no longer become characters."""
+        """Emits, as U+FFFD, a long run of pending bytes that can no longer form characters."""
         head, tail = self._pending[:-_LONGEST_INCOMPLETE], self._pending[-_LONGEST_INCOMPLETE:]
         released = self._decode(head)
         if released + self._tokenizer.decode(tail) != text:

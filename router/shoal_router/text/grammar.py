@@ -4,6 +4,7 @@ Invariant: a mask allows an EOS token only where the output satisfies the gramma
 """
 
 import json
+import math
 import re
 from collections.abc import Collection
 from functools import lru_cache
@@ -28,7 +29,7 @@ _EMBEDDED_SCHEMA = re.compile(r"%json\s*(?={)")
 
 
 class Constraint:
-    """One sequence's place in its grammar."""
+    """How far one sequence has got in its grammar."""
 
     def __init__(self, matcher: LLMatcher, mask: bytes, eos_token_ids: Collection[int]) -> None:
         self._matcher = matcher
@@ -45,7 +46,7 @@ class Constraint:
             raise GenerationFailed(f"the grammar cannot continue: {_reason(self._matcher)}")
 
     def masks(self, draft: list[int]) -> list[bytes]:
-        """For the next token, and for the one after each draft token that the grammar allows."""
+        """A mask for the next token, and one more after each draft token that is allowed."""
         masks = [self._mask]
         ahead = self.copy() if draft else self
         for token_id in draft:
@@ -85,7 +86,7 @@ class GrammarCompiler:
         return compiled
 
     def _compile(self, grammar: Grammar, vocab_size: int) -> Constraint | str:
-        """A refusal is returned, so that it is remembered too."""
+        """Returns the reason for a refusal and does not raise it, so that the cache keeps it too."""
         try:
             source = _translate(grammar)
         except ValueError as error:
@@ -97,7 +98,7 @@ class GrammarCompiler:
             )
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
-        mask = matcher.compute_bitmask()[: -(-vocab_size // 8)]
+        mask = matcher.compute_bitmask()[: math.ceil(vocab_size / 8)]
         if matcher.is_error():
             return f"the grammar is not valid: {_reason(matcher)}"
         return Constraint(matcher, mask, self._eos_token_ids)
@@ -147,6 +148,7 @@ def _check_regex_length(name: str, text: str) -> None:
 
 
 def _reason(matcher: LLMatcher) -> str:
+    # After any error the matcher's stop_reason() is "InternalError", so only the words tell.
     if matcher.get_error().startswith("NoExtension"):
         return "no token can satisfy it"
     return " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:500]

@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from llguidance import LLMatcher, LLTokenizer
 
-MAX_COMPILE_SECONDS = 2  # of CPU time, so that a busy machine refuses nothing more
+MAX_COMPILE_SECONDS = 2  # of CPU time, so that the machine's load does not change the verdict
 MAX_COMPILE_BYTES = 2**30
 
-# For time and memory (a failed allocation aborts), and for the stack.
+# How the trial dies when it runs out of time, of memory (a failed allocation aborts) or of stack.
 _LIMIT_SIGNALS = {signal.SIGKILL, signal.SIGXCPU, signal.SIGABRT, signal.SIGSEGV}
 
 

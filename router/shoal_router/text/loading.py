@@ -22,8 +22,14 @@ _SAMPLING_KEYS = [name for name, named in NAMED_PARAMETERS.items() if named.in_g
 # Keys of generation_config.json that Shoal reads, or that have no bearing on the output.
 _KNOWN_KEYS = {
     *_SAMPLING_KEYS,
-    *("do_sample", "eos_token_id", "bos_token_id", "pad_token_id", "transformers_version"),
-    *("use_cache", "cache_implementation", "return_dict_in_generate"),
+    "do_sample",
+    "eos_token_id",
+    "bos_token_id",
+    "pad_token_id",
+    "transformers_version",
+    "use_cache",
+    "cache_implementation",
+    "return_dict_in_generate",
 }
 _OFF_AT_ONE = {"num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"}
 
@@ -48,9 +54,9 @@ def hide_torch(config: RouterConfig) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
-def load_text(config: RouterConfig, workers: Executor) -> ModelText:
+def load_text(config: RouterConfig, pool: Executor) -> ModelText:
     """Takes seconds. Raises RouterError."""
-    tokenizer = _load_tokenizer(config, workers)
+    tokenizer = _load_tokenizer(config, pool)
     path = config.model_path / "generation_config.json"
     generation = _read_json(path) if path.exists() else {}
     _warn_of_unapplied(generation)
@@ -68,7 +74,7 @@ def load_text(config: RouterConfig, workers: Executor) -> ModelText:
     )
 
 
-def _load_tokenizer(config: RouterConfig, workers: Executor) -> Tokenizer:
+def _load_tokenizer(config: RouterConfig, pool: Executor) -> Tokenizer:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
@@ -88,7 +94,7 @@ def _load_tokenizer(config: RouterConfig, workers: Executor) -> Tokenizer:
             f"{type(pretrained).__name__} is not backed by the tokenizers library: "
             f"add a tokenizer.json to {config.model_path}"
         )
-    tokenizer = Tokenizer(pretrained, workers)
+    tokenizer = Tokenizer(pretrained, pool)
     # Given no files, transformers builds a tokenizer of special tokens alone.
     if len(pretrained) <= len(tokenizer.special_texts):
         raise RouterError(f"{config.model_path} has no tokenizer: add its tokenizer.json")
@@ -125,7 +131,7 @@ def _chat_template(config: RouterConfig) -> Any:
 def _eos_token_ids(
     config: RouterConfig, generation: dict[str, Any], tokenizer: Tokenizer
 ) -> frozenset[int]:
-    """The tokenizer's own counts too: fine-tunes often end turns with one that is not listed."""
+    """Includes the tokenizer's EOS: fine-tunes often end turns with one that no config lists."""
     listed = generation.get("eos_token_id")
     path = config.model_path / "config.json"
     if listed is None and path.exists():

@@ -39,10 +39,10 @@ def require_unicode(name: str, text: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, pretrained: "PreTrainedTokenizerFast", workers: Executor) -> None:
+    def __init__(self, pretrained: "PreTrainedTokenizerFast", pool: Executor) -> None:
         # For chat templates. `--chat-template` and `--tokenizer-config-path` are already applied.
         self.pretrained = pretrained
-        self._workers = workers
+        self._pool = pool
         self.backend = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -53,7 +53,8 @@ class Tokenizer:
         }
         letter = self.backend.encode("a")
         self._added_bos: list[int] = letter.ids[:1] if letter.special_tokens_mask[:1] == [1] else []
-        # An ordinary token to decode others after, where their real predecessor will not do.
+        # An ordinary token to put before others when decoding them, since decoders treat a first
+        # token differently (they may strip its leading space).
         self.anchor: list[int] = self.backend.encode("a", add_special_tokens=False).ids[-1:]
 
     async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -61,26 +62,29 @@ class Tokenizer:
         return await self._run(self._encode, text, add_special_tokens)
 
     async def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Counts a piece at a time, since tokenising a text whole takes 200 times its size."""
+        """Whether the text is far over this many tokens. It is counted a piece at a time.
+
+        Tokenising a text whole takes about 200 times its size in memory.
+        """
         if len(text) <= max(_PIECE_CHARACTERS, _CHARACTERS_IN_A_LONG_TOKEN * tokens):
             return False
         require_unicode("the prompt", text)
         count = 0
         for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
             count += len(await self.encode(text[end - _PIECE_CHARACTERS : end]))
-            if count > 2 * tokens:  # a cut adds a few
+            if count > 2 * tokens:  # with a margin, as cutting the text adds tokens
                 return True
         return False
 
     async def spans(self, text: str, *, add_special_tokens: bool = True) -> list[TokenSpan]:
-        """As `encode`, with the place of each token in the text."""
+        """As `encode`, with the position of each token in the text."""
         return await self._run(self._spans, text, add_special_tokens)
 
     async def chat_spans(self, text: str, ids: list[int] | None) -> list[TokenSpan]:
-        """For a templated chat, with its ids if the text does not decide them."""
+        """As `spans`, for a rendered chat. `ids` are its tokens, if the template produced them."""
         if ids is None:
             return await self.spans(text, add_special_tokens=False)
-        return await asyncio.get_running_loop().run_in_executor(self._workers, self._place, ids)
+        return await asyncio.get_running_loop().run_in_executor(self._pool, self._spans_of_ids, ids)
 
     def truncate(self, ids: list[int], length: int) -> list[int]:
         """Keeps the end, and the BOS of a model that expects one."""
@@ -98,7 +102,7 @@ class Tokenizer:
         if len(text) <= _INLINE_CHARACTERS:
             return work(text, add_special_tokens)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._workers, work, text, add_special_tokens)
+        return await loop.run_in_executor(self._pool, work, text, add_special_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch methods release the GIL.
@@ -116,7 +120,7 @@ class Tokenizer:
         ]
         return spans[1:] if add_special_tokens and self._doubles_bos(ids) else spans
 
-    def _place(self, ids: list[int]) -> list[TokenSpan]:
+    def _spans_of_ids(self, ids: list[int]) -> list[TokenSpan]:
         stream = DecodeStream(skip_special_tokens=False)
         pieces = [stream.step(self.backend, token_id) or "" for token_id in ids]
         offset = [0, *accumulate(len(piece.encode()) for piece in pieces)]

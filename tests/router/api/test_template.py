@@ -1,9 +1,9 @@
 import pytest
 
-from shoal_router.api.errors import Refused, TemplateError
 from shoal_router.chat.conversation import Chat, Message, Tool, ToolCall
 from shoal_router.chat.template import ChatTemplate
 from shoal_router.chat.tools import tool_use
+from shoal_router.errors import Refused, TemplateError
 from tests.conftest import CHAT_TEMPLATE
 from tests.router.api.templates import STRICT, TAGGED, byte_tokenizer
 

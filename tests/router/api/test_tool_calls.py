@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import pytest
 
-from shoal_router.api.errors import ToolError
 from shoal_router.chat.conversation import Chat, NamedTool, Tool
 from shoal_router.chat.reply import ReplyParser
 from shoal_router.chat.template import ChatTemplate
 from shoal_router.chat.tools import Tags, spell_call, tool_use
+from shoal_router.errors import ToolError
 from shoal_router.request import FinishReason
 from shoal_router.text.grammar import GrammarCompiler
 from shoal_router.text.tokenizer import Tokenizer

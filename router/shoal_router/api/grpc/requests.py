@@ -8,11 +8,10 @@ from pydantic_core import from_json
 from shoal_proto import generation_pb2 as pb
 from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_router.api.call import Call
-from shoal_router.api.errors import Refused, ToolError
 from shoal_router.api.sampling import JSON_OBJECT, with_sampling
 from shoal_router.chat.conversation import Chat, Message, Tool, ToolCall, check_chat_size
-from shoal_router.chat.prompt import ChatPrompt, chat_prompt
-from shoal_router.errors import shown
+from shoal_router.chat.prompt import ChatPrompt
+from shoal_router.errors import Refused, ToolError, shown
 from shoal_router.request import Grammar, Request
 
 
@@ -24,7 +23,7 @@ async def translate(
     asked = given.do_sample if given.HasField("do_sample") else None
     match message.WhichOneof("input"):
         case "chat":
-            prompt = await chat_prompt(call, chat_of(message.chat, request.truncate))
+            prompt = await call.prompts.build(chat_of(message.chat, request.truncate))
             request = with_sampling(request, asked=asked, otherwise=False, model=call.engine.info)
             return prompt.apply(request), prompt
         case "token_ids":

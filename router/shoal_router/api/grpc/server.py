@@ -57,10 +57,10 @@ async def serving_grpc(service: Service, port: Port, flush_seconds: int) -> Asyn
     largest_message = min(_PAYLOADS_IN_A_MESSAGE * config.payload_limit, 2**31 - 1)
     server = grpc.aio.server(
         options=[
-            ("grpc.so_reuseport", 0),  # or two servers share a port without a word
+            ("grpc.so_reuseport", 0),  # or two servers could silently share a port
             ("grpc.max_receive_message_length", largest_message),
             ("grpc.max_send_message_length", -1),
-            # Past these, gRPC cancels the calls of a burst before they can be given a reason.
+            # Beyond these limits gRPC cancels calls itself, before Shoal can tell them why.
             ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
             # A client may ping as often as it likes, with or without a call open.

@@ -10,13 +10,12 @@ import grpc
 from shoal_proto import generation_pb2 as pb
 from shoal_proto import generation_pb2_grpc
 from shoal_router.api.call import Call
-from shoal_router.api.errors import Refused, Unauthenticated, message_of
+from shoal_router.api.errors import Unauthenticated, message_of
 from shoal_router.api.grpc.requests import chat_of, translate
 from shoal_router.api.grpc.responses import Responder
 from shoal_router.api.service import VERSION, Service
-from shoal_router.chat.prompt import chat_prompt
 from shoal_router.engine.generation import Generation
-from shoal_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from shoal_router.errors import InvalidRequest, Overloaded, Refused, RequestError, Unavailable
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -58,7 +57,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
             _check_size(call, request)
             tokenizer = call.engine.tokenizer
             if request.HasField("chat"):
-                prompt = await chat_prompt(call, chat_of(request.chat))
+                prompt = await call.prompts.build(chat_of(request.chat))
                 text, spans = prompt.text, await tokenizer.chat_spans(prompt.text, prompt.token_ids)
             else:
                 text, spans = request.prompt, await tokenizer.spans(request.prompt)
@@ -104,7 +103,7 @@ async def _start(
     call: Call, request_id: str, message: pb.GenerateRequest, background: bool
 ) -> tuple[list[Generation], Responder]:
     _check_size(call, message)
-    with call.applying(background=background):
+    with call.reserving_slot(background=background):
         request, prompt = await translate(call, request_id, message)
     return await call.start(request, background=background), Responder(prompt)
 

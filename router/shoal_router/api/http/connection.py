@@ -8,11 +8,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 IDLE_SECONDS = 75
 
 
-class Connection(H11Protocol):
-    """uvicorn times only the silence after a response, and any byte stops that clock for good.
+class HttpConnection(H11Protocol):
+    """Has an idle timer of its own: uvicorn's starts only after a response, and one byte cancels it.
 
-    It is h11's, because httptools bounds no header, and drops the body of a request that offers
-    to upgrade to HTTP/2, as Java's client does.
+    It derives from uvicorn's h11 protocol. The httptools one does not limit the size of headers, and
+    drops the body of a request that offers to upgrade to HTTP/2, as Java's client does.
     """
 
     _idle_timer: asyncio.TimerHandle
@@ -30,6 +30,10 @@ class Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle_timer.cancel()
         super().connection_lost(exc)
+
+    def _should_upgrade(self) -> bool:
+        """Answers an offer to upgrade in HTTP/1.1, without the warning that uvicorn would log."""
+        return False
 
     def _start_idle_timer(self) -> None:
         self._idle_timer = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)

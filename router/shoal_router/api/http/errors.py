@@ -10,9 +10,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
-from shoal_router.api.errors import Refused, Unauthenticated, message_of
+from shoal_router.api.errors import Unauthenticated, message_of
 from shoal_router.api.http.responses import JsonResponse
-from shoal_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from shoal_router.errors import InvalidRequest, Overloaded, Refused, RequestError, Unavailable
 
 _STATUSES = {Unauthenticated: 401, InvalidRequest: 422, Overloaded: 429, Unavailable: 503}
 _GENERATION_FAILED = 424
@@ -102,7 +102,7 @@ def _response(
 
 
 def refusal_of(problems: Sequence[Mapping[str, Any]]) -> Refused:
-    """One message from pydantic's problems, which has one for each branch of a union."""
+    """One message from pydantic's list of problems, which has one for each branch of a union."""
     by_field: dict[str, list[Mapping[str, Any]]] = {}
     for problem in problems:
         steps = (str(step) for step in problem["loc"])

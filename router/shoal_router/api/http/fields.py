@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from shoal_proto.parameters import NAMED_PARAMETERS
-from shoal_router.api.errors import Refused
 from shoal_router.api.sampling import JSON_OBJECT
-from shoal_router.errors import shown
+from shoal_router.errors import Refused, shown
 from shoal_router.request import Grammar
 
 Item = TypeVar("Item")

@@ -54,7 +54,8 @@ def _parse(content_type: str, body: bytes) -> Any:
 def _from_json(body: bytes) -> Any:
     """pydantic's parser is fast and bounds nesting, but refuses a lone surrogate anywhere.
 
-    One must fail only its own item of a list, so such a body is checked without, then read with.
+    A lone surrogate must fail only its own item of a list. So such a body is validated by pydantic
+    with its surrogates masked, and then parsed by the standard library, which keeps them.
     """
     try:
         return from_json(body)

@@ -9,15 +9,14 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 
 from shoal_router.api.http.app import create_app
-from shoal_router.api.http.connection import IDLE_SECONDS, Connection
+from shoal_router.api.http.connection import IDLE_SECONDS, HttpConnection
 from shoal_router.api.ports import Port
 from shoal_router.api.service import Service
 
 _MAX_HEAD_BYTES = 64 * 1024
-_UPGRADE_WARNINGS = ("Unsupported upgrade request", "No supported WebSocket library")
 
 
-class _Server(uvicorn.Server):
+class _EmbeddedServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self.accepting = asyncio.Event()
@@ -32,15 +31,11 @@ class _Server(uvicorn.Server):
         self.accepting.set()
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(_UPGRADE_WARNINGS)
-
-
 @asynccontextmanager
 async def serving_http(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
     config = uvicorn.Config(
         create_app(service),
-        http=Connection,
+        http=HttpConnection,
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         ws="none",
         lifespan="off",
@@ -53,11 +48,10 @@ async def serving_http(service: Service, port: Port, flush_seconds: int) -> Asyn
         timeout_graceful_shutdown=flush_seconds,
         ssl_certfile=service.config.tls_cert,
         ssl_keyfile=service.config.tls_key,
-        ssl_ciphers="ECDHE+AESGCM:ECDHE+CHACHA20",  # older uvicorns leave TLS 1.2 neither
+        ssl_ciphers="ECDHE+AESGCM:ECDHE+CHACHA20",  # older uvicorns enable neither for TLS 1.2
     )
     config.load()
-    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
-    server = _Server(config)
+    server = _EmbeddedServer(config)
     serving = asyncio.create_task(server.serve([port.listen()]))
     serving.add_done_callback(lambda _: server.accepting.set())
     try:

@@ -25,7 +25,7 @@ from shoal_router.api.openai.responses import (
 )
 from shoal_router.api.sampling import with_sampling
 from shoal_router.chat.conversation import ToolCall
-from shoal_router.chat.prompt import ChatPrompt, chat_prompt
+from shoal_router.chat.prompt import ChatPrompt
 from shoal_router.chat.reply import CallDelta
 from shoal_router.request import Event, Finish, Request, Token
 
@@ -78,10 +78,10 @@ class ChatChoice(TypedDict):
 async def chat_completions(body: ChatRequest, call: CurrentCall) -> Response:
     """Writes the assistant's next message, or continues its last."""
     chat, n = body.chat(), body.n or 1
-    with call.applying():
-        prompt = await chat_prompt(call, chat)
+    with call.reserving_slot():
+        prompt = await call.prompts.build(chat)
     generations = await call.start(prompt.apply(_request(call, body)), n)
-    writers = [_Writer(body, index, prompt) for index in range(n)]
+    writers = [_ChatChoiceWriter(body, index, prompt) for index in range(n)]
     headers = compute_headers(call.engine.info, [prompt.text])
 
     def wrap(kind: str, choices: list[Choice]) -> Envelope[Choice]:
@@ -98,7 +98,7 @@ async def chat_completions(body: ChatRequest, call: CurrentCall) -> Response:
         )
     answers = await call.collect(generations)
     finishes = [answer.finish for answer in answers]
-    response = wrap("chat.completion", list(map(_Writer.whole, writers, answers)))
+    response = wrap("chat.completion", list(map(_ChatChoiceWriter.whole, writers, answers)))
     response["usage"] = usage_of(finishes, n)
     return JsonResponse(response, headers=headers | timing_headers(finishes))
 
@@ -110,7 +110,7 @@ def _request(call: Call, body: ChatRequest) -> Request:
     return replace(request, top_n=body.top_logprobs or 0)
 
 
-class _Writer:
+class _ChatChoiceWriter:
     """Writes one choice, whole or piece by piece."""
 
     def __init__(self, body: ChatRequest, index: int, prompt: ChatPrompt) -> None:
@@ -134,10 +134,10 @@ class _Writer:
         }
 
     def pieces(self, event: Event) -> Iterator[dict[str, object]]:
-        """Shaped for clients that join chunks.
+        """The chunks for one event, in the form that OpenAI's clients can accumulate.
 
-        They join every string that repeats, so the role and a call's id are sent once. They count
-        a first chunk's logprobs twice, so that chunk has the role alone.
+        Those clients concatenate every string field, so the role and a call's id are sent only
+        once. They count the first chunk's logprobs twice, so that chunk holds only the role.
         """
         if not self._started:
             self._started = True

@@ -8,8 +8,8 @@ from fastapi import Response
 from typing_extensions import TypedDict
 
 from shoal_router.api.answer import Answer, best_first
-from shoal_router.api.call import Call, Work
-from shoal_router.api.errors import ListTooLong, Refused
+from shoal_router.api.call import Call, Runnable
+from shoal_router.api.errors import ListTooLong
 from shoal_router.api.http.errors import OpenAIErrorBody
 from shoal_router.api.http.headers import compute_headers, timing_headers
 from shoal_router.api.http.responses import JsonResponse
@@ -25,7 +25,7 @@ from shoal_router.api.openai.responses import (
 )
 from shoal_router.api.sampling import with_sampling
 from shoal_router.engine.validation import Prepared
-from shoal_router.errors import InvalidRequest
+from shoal_router.errors import InvalidRequest, Refused
 from shoal_router.request import Event, Finish, Token
 
 MAX_LIST_CHOICES = 4096  # or --max-client-batch-size, if that is more
@@ -57,8 +57,8 @@ async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
     prompts, n, candidates = body.prompts(), body.n or 1, _candidates(call, body)
     prepared = await _prepare(call, body, prompts, candidates)
     echoes = [await _echo(call, each) if body.echo else "" for each in prepared[::candidates]]
-    writers = [_Writer(body, i, echoes[i // n]) for i in range(len(prompts) * n)]
-    jobs: Sequence[Work] = prepared if len(prompts) > 1 else await call.admit(prepared)
+    writers = [_CompletionChoiceWriter(body, i, echoes[i // n]) for i in range(len(prompts) * n)]
+    runnables: Sequence[Runnable] = prepared if len(prompts) > 1 else await call.admit(prepared)
 
     model = body.adapter(call) or call.engine.info.model_id
     response = envelope(f"cmpl-{call.id}", "text_completion", model, list[CompletionChoice]())
@@ -67,14 +67,14 @@ async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
         return stream_choices(
             call,
             body,
-            jobs,
+            runnables,
             response,
             lambda i, e: [writers[i].piece(e)],
             headers,
             usage_on_finish=True,
         )
 
-    answers = await call.collect(jobs)
+    answers = await call.collect(runnables)
     finishes = [answer.finish for answer in answers]
     if candidates > n:
         groups = (answers[i : i + candidates] for i in range(0, len(answers), candidates))
@@ -136,7 +136,7 @@ async def _echo(call: Call, prepared: Prepared) -> str:
     return str(await asyncio.to_thread(decode, prepared.token_ids, skip_special_tokens=False))
 
 
-class _Writer:
+class _CompletionChoiceWriter:
     """Writes one choice, whole or piece by piece. The echo goes before the first piece."""
 
     def __init__(self, body: CompletionRequest, index: int, echo: str) -> None:
@@ -169,7 +169,8 @@ class _Writer:
         offsets, in_echo = [], 0
         for token in prefill:
             offsets.append(in_echo)
-            if not token.special or echo.startswith(token.text, in_echo):  # an added BOS is not
+            # A BOS that the tokenizer added is not in the echo, and so takes up no text.
+            if not token.special or echo.startswith(token.text, in_echo):
                 in_echo += len(token.text)
         self._offset += len(echo)
         for token in tokens:
@@ -185,7 +186,7 @@ class _Writer:
 
 
 def _top(token: Token) -> dict[str, float | None] | None:
-    """The alternatives and the token itself. Of two with one text, the likelier stays."""
+    """The alternatives and the token itself. Of two with equal text, the likelier is kept."""
     if token.logprob is None:
         return None
     top: dict[str, float | None] = {}

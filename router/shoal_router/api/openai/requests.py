@@ -6,11 +6,10 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from shoal_router.api.call import Call
-from shoal_router.api.errors import Refused, ToolError
 from shoal_router.api.http.fields import Body, GrammarSpec, Integer, Items, SamplingFields
 from shoal_router.api.sampling import SEED_RANGE
 from shoal_router.chat import conversation
-from shoal_router.errors import shown
+from shoal_router.errors import Refused, ToolError, shown
 from shoal_router.request import Request
 
 MAX_CHOICES = 128
@@ -45,7 +44,7 @@ class OpenAIRequest(SamplingFields):
         return self.model if self.model in call.engine.info.adapters else None
 
     def request(self, call: Call) -> Request:
-        """With no prompt yet, and not yet told whether to sample."""
+        """The engine's request. The route still has to set its prompt, and whether it samples."""
         parameters = self.processor_parameters()
         if parameters.get("top_k") == -1:  # how vLLM's clients say "off"
             parameters["top_k"] = 0

@@ -6,7 +6,7 @@ from typing import Generic, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
-from shoal_router.api.call import Call, Work
+from shoal_router.api.call import Call, Runnable
 from shoal_router.api.http.errors import openai_error
 from shoal_router.api.http.responses import Emit, EventStream
 from shoal_router.api.openai.requests import OpenAIRequest
@@ -56,7 +56,7 @@ def reason_of(finish: Finish) -> Reason:
 
 
 def usage_of(finishes: Sequence[Finish], per_prompt: int) -> Usage:
-    """`finishes` has `per_prompt` in a row for each prompt, which counts once."""
+    """`finishes` has `per_prompt` consecutive items for each prompt. A prompt is counted once."""
     prompts = finishes[::per_prompt]
     prompt_tokens = sum(finish.prompt_tokens for finish in prompts)
     completion_tokens = sum(finish.generated_tokens for finish in finishes)
@@ -71,7 +71,7 @@ def usage_of(finishes: Sequence[Finish], per_prompt: int) -> Usage:
 def stream_choices(
     call: Call,
     body: OpenAIRequest,
-    jobs: Sequence[Work],
+    runnables: Sequence[Runnable],
     blank: Envelope[Choice],
     to_choices: Callable[[int, Event], Iterable[Choice]],
     headers: dict[str, str],
@@ -92,9 +92,9 @@ def stream_choices(
             for choice in to_choices(index, event):
                 await emit({**blank, "choices": [choice], "usage": usage})
 
-        await call.stream(jobs, on_event)
+        await call.stream(runnables, on_event)
         if include_usage:
-            in_order = [finishes[index] for index in range(len(jobs))]
+            in_order = [finishes[index] for index in range(len(runnables))]
             await emit({**blank, "usage": usage_of(in_order, body.n or 1)})
 
     return EventStream(

@@ -7,7 +7,6 @@ from pydantic import ValidationError
 
 from shoal_router.api.answer import Answer, best_first
 from shoal_router.api.call import Call
-from shoal_router.api.errors import Refused
 from shoal_router.api.http.errors import ErrorBody, native_error, refusal_of
 from shoal_router.api.http.headers import compute_headers, timing_headers
 from shoal_router.api.http.responses import Emit, EventStream, JsonResponse
@@ -15,7 +14,7 @@ from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.sampling import implies_sampling
 from shoal_router.api.tgi import schemas
 from shoal_router.api.tgi.schemas import BatchRequest, CompatGenerateRequest, GenerateRequest
-from shoal_router.errors import RequestError
+from shoal_router.errors import Refused, RequestError
 from shoal_router.request import Event, Request, Token
 
 router = work_router("TGI", ErrorBody)
@@ -84,7 +83,7 @@ async def generate_batch(body: BatchRequest, call: CurrentCall) -> Response:
 async def _answers(
     call: Call, request_id: str, body: GenerateRequest, *, background: bool = False
 ) -> list[Answer]:
-    """The best first, if there are several."""
+    """All the `best_of` answers, the best first."""
     request = _request(request_id, body)
     best_of = body.parameters.best_of or 1
     if best_of > 1:

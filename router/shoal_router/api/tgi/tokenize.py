@@ -12,7 +12,6 @@ from shoal_router.api.http.responses import JsonResponse
 from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.tgi.schemas import GenerateRequest
-from shoal_router.chat.prompt import chat_prompt
 from shoal_router.text import tokenizer
 
 _SLICE = 2000
@@ -44,7 +43,7 @@ async def tokenize(body: GenerateRequest, call: CurrentCall) -> Response:
 @router.post("/chat_tokenize", response_model=ChatTokenizeResponse)
 async def chat_tokenize(body: ChatRequest, call: CurrentCall) -> Response:
     """The prompt that `/v1/chat/completions` would make of this body, and its tokens."""
-    prompt = await chat_prompt(call, body.chat())
+    prompt = await call.prompts.build(body.chat())
     listed = await _as_json(await call.engine.tokenizer.chat_spans(prompt.text, prompt.token_ids))
     content = b'{"tokenize_response":%b,"templated_text":%b}' % (listed, to_json(prompt.text))
     return Response(content, media_type=JsonResponse.media_type)
