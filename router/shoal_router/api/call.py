@@ -57,7 +57,7 @@ class Call:
         self._open: set[Generation] = set()
 
     def reserving_slot(self, *, background: bool = False) -> AbstractContextManager[None]:
-        """Reserves a request slot, or raises Overloaded. Background work will wait for one later."""
+        """Reserves a request slot, or raises Overloaded. Background work waits for one later."""
         return nullcontext() if background else self.engine.reserving_slot()
 
     async def prepare(

@@ -86,7 +86,7 @@ class GrammarCompiler:
         return compiled
 
     def _compile(self, grammar: Grammar, vocab_size: int) -> Constraint | str:
-        """Returns the reason for a refusal and does not raise it, so that the cache keeps it too."""
+        """A refusal's reason is returned and not raised, so that the cache keeps it too."""
         try:
             source = _translate(grammar)
         except ValueError as error:

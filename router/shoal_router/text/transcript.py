@@ -96,7 +96,7 @@ class Transcript:
         return token, text
 
     def _read_eos(self, token_id: int, logprob: float, top: TopTokens | None) -> Token:
-        """An EOS token stays out of the text, even if the tokenizer does not count it as special."""
+        """An EOS token stays out of the text, even if the tokenizer does not call it special."""
         text = self._special_texts.get(token_id) or self._reader.detokenizer.peek(token_id)
         alternatives = () if top is None else self._reader.alternatives(top)
         return Token(token_id, text, logprob, True, alternatives)

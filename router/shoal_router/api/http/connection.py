@@ -9,10 +9,10 @@ IDLE_SECONDS = 75
 
 
 class HttpConnection(H11Protocol):
-    """Has an idle timer of its own: uvicorn's starts only after a response, and one byte cancels it.
+    """Has an idle timer of its own: uvicorn's starts only after a response, and any byte ends it.
 
-    It derives from uvicorn's h11 protocol. The httptools one does not limit the size of headers, and
-    drops the body of a request that offers to upgrade to HTTP/2, as Java's client does.
+    It derives from uvicorn's h11 protocol. The httptools one does not limit the size of headers,
+    and drops the body of a request that offers to upgrade to HTTP/2, as Java's client does.
     """
 
     _idle_timer: asyncio.TimerHandle
