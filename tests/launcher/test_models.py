@@ -15,15 +15,15 @@ MODEL = CONFIG | {"tokenizer.json": "tokenizer", "model.safetensors": "weights"}
 # huggingface_hub reads its environment once, on import, so each look-up needs a new process.
 PROGRAM = """
 import json, sys
-from shoal_launcher import errors
-from shoal_launcher.models import resolve as models
-from shoal_launcher.settings import declarations as settings
+from shoal_launcher.errors import LaunchError
+from shoal_launcher.models.resolve import resolve_adapters, resolve_model
+from shoal_launcher.settings.declarations import Settings
 values = json.loads(sys.argv[1])
-weights, given = values.pop("weights", True), settings.Settings(**values)
+weights, given = values.pop("weights", True), Settings(**values)
 try:
-    found, adapters = models.resolve_model(given, weights=weights), models.resolve_adapters(given)
+    found, adapters = resolve_model(given, weights=weights), resolve_adapters(given)
     print(json.dumps(vars(found) | {"adapters": adapters}, default=str))
-except errors.LaunchError as error:
+except LaunchError as error:
     print(json.dumps({"error": str(error)}))
 """
 

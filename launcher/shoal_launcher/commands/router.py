@@ -1,7 +1,7 @@
 """`shoal router`."""
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.models import resolve as models
+from shoal_launcher.models.resolve import resolve_model
 from shoal_launcher.processes import announce, lifetime
 from shoal_launcher.settings import checks
 from shoal_launcher.settings.declarations import Settings
@@ -18,7 +18,7 @@ def router_config(settings: Settings) -> RouterConfig:
     for address in settings.shards:
         checks.require_shard_address("--shard", address, settings)
     checks.require_free_ports(settings)
-    return config_from(RouterConfig, models.resolve_model(settings, weights=False))
+    return config_from(RouterConfig, resolve_model(settings, weights=False))
 
 
 def _run(settings: Settings) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 from dataclasses import replace
 
-from shoal_launcher.models import resolve as models
+from shoal_launcher.models.resolve import resolve_adapters, resolve_model
 from shoal_launcher.processes import announce, lifetime
 from shoal_launcher.processes.supervisor import Supervisor
 from shoal_launcher.settings import checks, devices
@@ -47,8 +47,8 @@ def _prepare(settings: Settings, default_hostname: str) -> Settings:
         logger.warning("%s", notice)
 
     settings = replace(settings, device=assignment.device, world_size=assignment.num_shard)
-    settings = models.resolve_model(settings)
-    adapters = models.resolve_adapters(settings)
+    settings = resolve_model(settings)
+    adapters = resolve_adapters(settings)
     logger.info(
         "Found %s in %.1f s; starting a router and %d %s shard%s",
         *(settings.model_id, announce.seconds_since_start(), settings.world_size),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.models import resolve as models
+from shoal_launcher.models.resolve import resolve_adapters, resolve_model
 from shoal_launcher.processes import lifetime
 from shoal_launcher.settings import checks, devices
 from shoal_launcher.settings.declarations import Settings
@@ -29,8 +29,8 @@ def shard_config(settings: Settings, environ: Mapping[str, str]) -> ShardConfig:
     device = devices.assign(ranks_so_far, devices.inspect_machine(), environ).device
     return config_from(
         ShardConfig,
-        models.resolve_model(settings),
-        lora_adapters=models.resolve_adapters(settings),
+        resolve_model(settings),
+        lora_adapters=resolve_adapters(settings),
         device=device,
         device_index=local_rank if device == "cuda" else 0,
         cuda_graphs=tuple(sorted(set(settings.cuda_graphs) - {0})),

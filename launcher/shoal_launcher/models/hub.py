@@ -13,7 +13,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shoal_launcher import logs
 from shoal_launcher.errors import LaunchError
-from shoal_launcher.models.resolve import (
+from shoal_launcher.models.layouts import (
     RepositoryLayout,
     Snapshot,
     matching,
