@@ -31,7 +31,7 @@ OTHER_VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "The GPUs to use, in rank order.",
     "NVIDIA_VISIBLE_DEVICES": "The GPUs that a container was granted; `none` means the CPU.",
     "JSON_OUTPUT_DISABLE": "`1` overrides `--json-output`.",
-    **{name: tgi.IGNORED + reason for name, reason in tgi.IGNORED_VARIABLES.items()},
+    **{name: f"Ignored: {reason}" for name, reason in tgi.IGNORED_VARIABLES.items()},
 }
 
 _COMMANDS = {Role.LAUNCHER: "serve", Role.ROUTER: "router", Role.SHARD: "shard"}
@@ -41,7 +41,7 @@ def _row(setting: Setting) -> str:
     flag, default = setting.flag, getattr(DEFAULTS, setting.field)
     option = setting.option(default)
     names = ", ".join(f"`{name}`" for name in option.opts + option.secondary_opts)
-    meaning = flag.help
+    meaning = flag.description
     if isinstance(flag.type, click.Choice):
         meaning += " One of " + ", ".join(f"`{choice}`" for choice in flag.type.choices) + "."
     if not setting.variables:

@@ -65,10 +65,8 @@ def _fits_header(text: str) -> bool:
 def notices(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
     """A line for each thing given to the launcher that has no effect."""
     for setting, _ in changed(settings, Role.LAUNCHER):
-        if setting.flag.help.startswith(tgi.IGNORED):
-            yield f"{setting.name} is ignored: {setting.flag.help.removeprefix(tgi.IGNORED)}"
-        elif setting.field in ("master_addr", "master_port"):
-            yield f"{setting.name} is ignored: shards on one host meet through a private file."
+        if setting.flag.ignored:
+            yield f"{setting.name} is ignored: {setting.flag.ignored}"
     for variable, reason in tgi.IGNORED_VARIABLES.items():
         if environ.get(variable):
             yield f"{variable} is ignored: {reason}"

@@ -33,6 +33,8 @@ SHARDS = Role.LAUNCHER | Role.SHARD
 ALL = ROUTER | SHARDS
 CHILDREN = Role.ROUTER | Role.SHARD
 
+_FILE_RENDEZVOUS = "shards on one host meet through a private file."
+
 # fmt: off
 
 
@@ -298,8 +300,11 @@ class HostSettings:
     )] = None
     master_addr: Annotated[str, Flag(
         SHARDS, TEXT, "The host of rank 0, where shards meet. The launcher's have no need of it.",
+        ignored=_FILE_RENDEZVOUS,
     )] = "localhost"
-    master_port: Annotated[int, Flag(SHARDS, PORT, "The port where they meet.")] = 29500
+    master_port: Annotated[int, Flag(
+        SHARDS, PORT, "The port where they meet.", ignored=_FILE_RENDEZVOUS,
+    )] = 29500
     rendezvous: Annotated[str | None, Flag(
         Role.SHARD, TEXT, "Meet at this torch.distributed URL instead, such as file:///PATH.",
         own=True,

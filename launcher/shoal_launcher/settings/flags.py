@@ -23,7 +23,7 @@ class Flag:
 
     roles: Role
     type: Any  # one of click's types; `bool` is a switch
-    help: str
+    help: str = ""  # an ignored flag may leave this out: see `description`
     _: KW_ONLY
     name: str | None = None  # where it is not the field's
     short: str | None = None
@@ -33,6 +33,12 @@ class Flag:
     unset: str = ""  # what happens without it, in words
     secret: bool = False  # reaches children through the environment
     hidden: bool = False  # only the launcher gives it
+    ignored: str | None = None  # why `shoal serve` accepts this flag but does nothing with it
+
+    @property
+    def description(self) -> str:
+        """The text for `--help` and docs/flags.md."""
+        return self.help or f"Ignored: {self.ignored}"
 
 
 class Number(click.FloatRange):

@@ -56,7 +56,7 @@ class Setting:
             details["metavar"] = "N" if isinstance(flag.type, click.IntRange) else "NUMBER"
         return _Option(
             names,
-            help=flag.help,
+            help=flag.description,
             hidden=flag.hidden,
             envvar=self.variables or None,
             show_envvar=True,

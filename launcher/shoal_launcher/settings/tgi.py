@@ -7,9 +7,8 @@ from click import Choice
 
 from shoal_launcher.settings.flags import COUNT, POSITIVE, TEXT, Flag, Number, Role
 
-IGNORED = "Ignored: "
 _CHUNKED = "prompts are always computed in chunks, beside running requests."
-_NO_TUNNEL = IGNORED + "Shoal opens no tunnel."
+_NO_TUNNEL = "Shoal opens no tunnel."
 
 IGNORED_VARIABLES = {
     "ATTENTION": "attention is always paged; --backend picks the kernels.",
@@ -31,23 +30,25 @@ class TgiSettings:
         Role.LAUNCHER, TEXT, "Refused: Shoal has no 8-bit KV cache.",
     )] = None
     waiting_served_ratio: Annotated[float | None, Flag(
-        Role.LAUNCHER, Number(min=0), IGNORED + _CHUNKED,
+        Role.LAUNCHER, Number(min=0), ignored=_CHUNKED,
     )] = None
-    max_waiting_tokens: Annotated[int | None, Flag(Role.LAUNCHER, COUNT, IGNORED + _CHUNKED)] = None
+    max_waiting_tokens: Annotated[int | None, Flag(
+        Role.LAUNCHER, COUNT, ignored=_CHUNKED,
+    )] = None
     enable_prefill_logprobs: Annotated[bool, Flag(
-        Role.LAUNCHER, bool, IGNORED + "prompt logprobs are always available.",
+        Role.LAUNCHER, bool, ignored="prompt logprobs are always available.",
     )] = False
     disable_custom_kernels: Annotated[bool, Flag(
-        Role.LAUNCHER, bool, IGNORED + "for plain torch, use --backend reference.",
+        Role.LAUNCHER, bool, ignored="for plain torch, use --backend reference.",
     )] = False
     prometheus_port: Annotated[str | None, Flag(
-        Role.LAUNCHER, TEXT, IGNORED + "metrics are at /metrics on the HTTP port.",
+        Role.LAUNCHER, TEXT, ignored="metrics are at /metrics on the HTTP port.",
     )] = None
     usage_stats: Annotated[str | None, Flag(
-        Role.LAUNCHER, Choice(["on", "off", "no-stack"]), IGNORED + "Shoal reports no usage.",
+        Role.LAUNCHER, Choice(["on", "off", "no-stack"]), ignored="Shoal reports no usage.",
     )] = None
-    ngrok: Annotated[bool, Flag(Role.LAUNCHER, bool, _NO_TUNNEL)] = False
+    ngrok: Annotated[bool, Flag(Role.LAUNCHER, bool, ignored=_NO_TUNNEL)] = False
     ngrok_authtoken: Annotated[str | None, Flag(
-        Role.LAUNCHER, TEXT, _NO_TUNNEL, secret=True,
+        Role.LAUNCHER, TEXT, ignored=_NO_TUNNEL, secret=True,
     )] = None
-    ngrok_edge: Annotated[str | None, Flag(Role.LAUNCHER, TEXT, _NO_TUNNEL)] = None
+    ngrok_edge: Annotated[str | None, Flag(Role.LAUNCHER, TEXT, ignored=_NO_TUNNEL)] = None
