@@ -1,4 +1,4 @@
-"""The Python client for a Shoal server. The names listed here are its whole public surface."""
+"""The Python client for a Shoal server. Only the names in `__all__` are public."""
 
 from shoal._client import AsyncClient, Client
 from shoal._errors import (

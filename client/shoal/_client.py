@@ -19,7 +19,7 @@ from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
-from shoal._connection import Connection
+from shoal._connection import BaseClient
 from shoal._errors import InvalidRequestError, ShoalError, UnavailableError
 from shoal._requests import Parameters, Prompt, Request, check_parameters, to_wire
 from shoal._responses import Chunk, Response, ServerInfo, to_chunk, to_info, to_response
@@ -27,15 +27,15 @@ from shoal._window import InOrder, Item, Outcome, Window
 from shoal_proto import generation_pb2 as pb
 from shoal_proto.generation_pb2_grpc import GenerationStub
 
-_MOST_IN_FLIGHT = 2048
+_MAX_IN_FLIGHT = 2048
 _CUT_SHORT = "the stream ended before the answer did"
 
 
-class Client(Connection):
+class Client(BaseClient):
     """Calls a Shoal server over gRPC. Threads may share one client."""
 
     _channel: grpc.Channel | None = None
-    _opening = threading.Lock()
+    _channel_lock = threading.Lock()
 
     def generate(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> Response:
         """Continues a text or token ids, or answers a list of messages."""
@@ -52,7 +52,7 @@ class Client(Connection):
     def stream(
         self, prompt: Prompt, **parameters: Unpack[Parameters]
     ) -> Generator[Chunk, None, None]:
-        """As `generate`, a token at a time. Closing the generator stops the work."""
+        """Like `generate`, but yields each token. Closing the generator cancels the request."""
         call = self._stub.GenerateStream(to_wire(prompt, parameters), **self._call_options)
         chunk = None
         try:
@@ -89,12 +89,13 @@ class Client(Connection):
         return_errors: bool = False,
         **parameters: Unpack[Parameters],
     ) -> Generator[Response | ShoalError, None, None]:
-        """Yields an answer for each prompt, in order, while keeping the server full.
+        """Yields an answer for each prompt, in order, sending as many at once as the server takes.
 
-        A bad item raises when its turn comes; with `return_errors` its error is yielded in its
-        place. A fault of the server always raises. Closing the generator stops the work.
+        An item that is invalid or fails to generate raises its error when the iteration reaches it.
+        With `return_errors`, that error is yielded instead of an answer. Any other error, such as
+        an unreachable server, always raises. Closing the generator cancels the open requests.
         """
-        many = _Many(prompts, parameters, return_errors)
+        many = _GenerateMany(prompts, parameters, return_errors)
         with closing(self._as_completed(map(many.item, prompts))) as outcomes:
             for index, outcome in outcomes:
                 yield from many.results(index, outcome)
@@ -116,11 +117,12 @@ class Client(Connection):
 
     @cached_property
     def _stub(self) -> Any:
-        with self._opening:
+        with self._channel_lock:
             self._channel = self._channel or self._open_channel(grpc)
         return GenerationStub(self._channel)
 
     def _as_completed(self, items: Iterator[Item]) -> Generator[tuple[int, Outcome], None, None]:
+        """Sends the items, and yields each one's index and outcome in the order they finish."""
         window = _window_for(self.info())
         calls: dict[int, grpc.Future[pb.GenerateResponse]] = {}
         answered: SimpleQueue[int] = SimpleQueue()
@@ -128,13 +130,13 @@ class Client(Connection):
             while not window.done:
                 for index, request in window.sendable(monotonic()):
                     calls[index] = self._stub.Generate.future(request, **self._call_options)
-                    calls[index].add_done_callback(partial(_announce, answered, index))
+                    calls[index].add_done_callback(partial(_queue_index, answered, index))
                 if window.wants_item and answered.empty():
                     window.add(next(items, None))
                 else:
                     with suppress(Empty):
-                        index = answered.get(timeout=window.pause(monotonic()))
-                        window.settle(index, self._outcome(calls.pop(index)), monotonic())
+                        index = answered.get(timeout=window.seconds_to_wait(monotonic()))
+                        window.record_outcome(index, self._outcome(calls.pop(index)), monotonic())
                 yield from window.finished()
         finally:
             for call in calls.values():
@@ -148,8 +150,8 @@ class Client(Connection):
             return error
 
 
-class AsyncClient(Connection):
-    """`Client` for asyncio. It belongs to the event loop of its first call."""
+class AsyncClient(BaseClient):
+    """`Client` for asyncio. Use it only on the event loop that made its first call."""
 
     _channel: grpc.aio.Channel | None = None
 
@@ -166,7 +168,7 @@ class AsyncClient(Connection):
     async def stream(
         self, prompt: Prompt, **parameters: Unpack[Parameters]
     ) -> AsyncGenerator[Chunk, None]:
-        """As `generate`, a token at a time. Closing the generator stops the work."""
+        """Like `generate`, but yields each token. Closing the generator cancels the request."""
         call = self._stub.GenerateStream(to_wire(prompt, parameters), **self._call_options)
         chunk = None
         try:
@@ -203,8 +205,8 @@ class AsyncClient(Connection):
         return_errors: bool = False,
         **parameters: Unpack[Parameters],
     ) -> AsyncGenerator[Response | ShoalError, None]:
-        """As `Client.generate_many`. The prompts may also come from an async iterable."""
-        many = _Many(prompts, parameters, return_errors)
+        """Like `Client.generate_many`. The prompts may also come from an async iterable."""
+        many = _GenerateMany(prompts, parameters, return_errors)
         async with aclosing(self._as_completed(many.items(prompts))) as outcomes:
             async for index, outcome in outcomes:
                 for result in many.results(index, outcome):
@@ -236,7 +238,8 @@ class AsyncClient(Connection):
             with super()._translating_errors():
                 yield
         except asyncio.CancelledError:
-            # grpc.aio raises this for a closed channel too, in a task that nobody has cancelled.
+            # grpc.aio also raises CancelledError when the channel is closed. That is the cause if
+            # this task itself has not been cancelled.
             if (task := asyncio.current_task()) and not task.cancelling():
                 raise UnavailableError("the client was closed") from None
             raise
@@ -250,30 +253,31 @@ class AsyncClient(Connection):
     ) -> AsyncGenerator[tuple[int, Outcome], None]:
         window = _window_for(await self.info())
         calls: dict[asyncio.Future[Any], int] = {}
-        taking: asyncio.Future[Any] | None = None  # a slow source must not delay the answers
+        # The next item is awaited in a task, so that a slow iterable does not delay the answers.
+        next_item: asyncio.Future[Any] | None = None
         ready: asyncio.Queue[asyncio.Future[Any]] = asyncio.Queue()
         try:
             while not window.done:
-                if window.wants_item and taking is None:
-                    taking = asyncio.ensure_future(anext(items, None))
-                    taking.add_done_callback(ready.put_nowait)
+                if window.wants_item and next_item is None:
+                    next_item = asyncio.ensure_future(anext(items, None))
+                    next_item.add_done_callback(ready.put_nowait)
                 for index, request in window.sendable(monotonic()):
                     calls[call := asyncio.create_task(self._outcome(request))] = index
                     call.add_done_callback(ready.put_nowait)
                 try:
-                    async with asyncio.timeout(window.pause(monotonic())):
+                    async with asyncio.timeout(window.seconds_to_wait(monotonic())):
                         event = await ready.get()
                 except TimeoutError:
                     continue
-                if event is taking:
+                if event is next_item:
                     window.add(event.result())
-                    taking = None
+                    next_item = None
                 else:
-                    window.settle(calls.pop(event), event.result(), monotonic())
+                    window.record_outcome(calls.pop(event), event.result(), monotonic())
                 for finished in window.finished():
                     yield finished
         finally:
-            for task in filter(None, (*calls, taking)):
+            for task in filter(None, (*calls, next_item)):
                 task.cancel()
 
     async def _outcome(self, request: pb.GenerateRequest) -> Outcome:
@@ -283,7 +287,7 @@ class AsyncClient(Connection):
             return error
 
 
-class _Many:
+class _GenerateMany:
     """Turns the arguments of `generate_many` into items, and outcomes into ordered results."""
 
     def __init__(self, prompts: object, parameters: Parameters, return_errors: bool) -> None:
@@ -320,11 +324,12 @@ class _Many:
 
 
 def _window_for(info: ServerInfo) -> Window:
-    # The server keeps some of this room from bulk work, so a few items always wait in line there.
-    return Window(min(max(info.max_concurrent_requests, 1), _MOST_IN_FLIGHT))
+    # The server reserves some of its request slots for interactive requests. A window as large as
+    # all the slots therefore keeps a few items queued at the server, ready to run next.
+    return Window(min(max(info.max_concurrent_requests, 1), _MAX_IN_FLIGHT))
 
 
-def _announce(answered: SimpleQueue[int], index: int, _call: object) -> None:
+def _queue_index(answered: SimpleQueue[int], index: int, _call: object) -> None:
     answered.put(index)
 
 

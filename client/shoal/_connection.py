@@ -1,4 +1,4 @@
-"""How a client reaches its server, and what a failed call means."""
+"""How a client connects to its server, and how gRPC statuses become ShoalErrors."""
 
 import os
 import re
@@ -21,8 +21,9 @@ from shoal._errors import (
 )
 
 DEFAULT_ADDRESS = "127.0.0.1:3001"
-# A server is dead once it has ignored a connection attempt or a ping for twice this long.
-# gRPC answers pings outside Python, so a busy server is never mistaken for a dead one.
+# How often the client pings the server during a call. The server counts as dead once a ping or a
+# connection attempt has gone unanswered for twice this long. The server's gRPC library answers
+# pings without running Python code, so a busy server still answers.
 PING_INTERVAL_MS = 5_000
 
 _ERRORS: dict[grpc.StatusCode, type[ShoalError]] = {
@@ -37,8 +38,8 @@ _ERRORS: dict[grpc.StatusCode, type[ShoalError]] = {
 }
 
 
-class Connection:
-    """The settings that the two clients share."""
+class BaseClient:
+    """What Client and AsyncClient share: connection settings and the translation of errors."""
 
     def __init__(
         self,
@@ -52,8 +53,8 @@ class Connection:
 
         address: HOST:PORT of the server's gRPC port. Default: $SHOAL_SERVER, or 127.0.0.1:3001.
         api_key: the server's `--api-key`. Default: $SHOAL_API_KEY.
-        tls: True to trust the public authorities, or the path of a PEM file to trust.
-        timeout: seconds allowed for each request, waiting included.
+        tls: True to trust the public certificate authorities, or the path of a PEM file to trust.
+        timeout: seconds allowed for each request, including its time in the server's queue.
         """
         self._address = address or os.environ.get("SHOAL_SERVER") or DEFAULT_ADDRESS
         port = re.fullmatch(r"(?:[^/:\s]+|\[[^/\s]+\]):([0-9]{1,5})", self._address)
@@ -75,7 +76,7 @@ class Connection:
             self._credentials = grpc.ssl_channel_credentials(roots)
 
     def _open_channel(self, api: ModuleType) -> Any:
-        """`api` is grpc or grpc.aio."""
+        """Opens a channel with `api`, which is the module grpc or grpc.aio."""
         loopback = re.match(r"(localhost|127(\.\d+){3}|\[::1\]):", self._address)
         options = {
             "grpc.keepalive_time_ms": PING_INTERVAL_MS,
@@ -85,7 +86,7 @@ class Connection:
             # Despite its name, this is how long one attempt to connect may take.
             "grpc.min_reconnect_backoff_ms": 2 * PING_INTERVAL_MS,
             "grpc.max_reconnect_backoff_ms": 1_000,
-            # A new client must not inherit another's failed connection.
+            # Without this, a new client would share, and wait behind, another's failed connection.
             "grpc.use_local_subchannel_pool": 1,
             "grpc.max_receive_message_length": -1,
             "grpc.enable_http_proxy": int(not loopback),
@@ -104,7 +105,12 @@ class Connection:
 
     def _translate(self, code: grpc.StatusCode, details: str) -> ShoalError:
         kind = _ERRORS.get(code)
-        # gRPC reports faults of its own under codes that Shoal uses for other things.
+        # The status code decides, except in three cases where the gRPC library's own failures share
+        # a code with the server's. The library gives those no code or type of their own, so only
+        # its message tells them apart:
+        # - a dropped connection can be INTERNAL or UNKNOWN, like a failed generation;
+        # - an oversized request is RESOURCE_EXHAUSTED, like a full server;
+        # - a failure to connect is UNAVAILABLE, like a server that is stopping.
         if "RST_STREAM" in details or "Stream removed" in details:
             kind = UnavailableError if kind in (GenerationError, None) else kind
         if kind is OverloadedError and "message larger than max" in details:

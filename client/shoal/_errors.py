@@ -1,4 +1,4 @@
-"""What the client raises."""
+"""The errors that the client raises."""
 
 
 class ShoalError(Exception):
@@ -10,7 +10,7 @@ class InvalidRequestError(ShoalError, ValueError):
 
 
 class GenerationError(ShoalError):
-    """The server accepted this request and then failed it. Other requests are unharmed."""
+    """The server accepted this request and then failed it. Other requests are not affected."""
 
 
 class OverloadedError(ShoalError):

@@ -1,6 +1,6 @@
-"""What a caller may ask for, and its translation to the wire.
+"""The prompts and parameters that a caller may give, and their translation to protobuf.
 
-Only types are checked here. Ranges and limits are the server's to judge.
+Only types are checked here. The server checks ranges and limits.
 """
 
 import json
@@ -71,7 +71,7 @@ class Parameters(TypedDict, total=False):
 
 
 class Request:
-    """An item for `generate_many` that has parameters of its own, which win over the call's."""
+    """An item for `generate_many` with parameters of its own, which override the call's."""
 
     def __init__(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> None:
         self.prompt = prompt
@@ -83,8 +83,11 @@ class Request:
 
 GRAMMARS = ("json_schema", "json_object", "regex")
 _CHAT_OPTIONS = (
-    *("tools", "tool_choice", "parallel_tool_calls"),
-    *("tool_prompt", "chat_template_kwargs"),
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "tool_prompt",
+    "chat_template_kwargs",
 )
 _PARAMETERS = TypeAdapter(Parameters)
 

@@ -1,4 +1,4 @@
-"""What calls return, and its translation from the wire."""
+"""The types that calls return, and their translation from protobuf."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -13,7 +13,7 @@ class Token:
     text: str
     logprob: float | None  # None for a prompt's first token
     special: bool
-    top_tokens: tuple["Token", ...]  # with `top_n_tokens`
+    top_tokens: tuple["Token", ...]  # filled only if `top_n_tokens` is set
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,11 +30,11 @@ class Response:
     prompt_tokens: int
     generated_tokens: int
     cached_tokens: int  # prompt tokens that came from the prefix cache
-    seed: int | None  # replays a sampled answer; None when greedy
-    tokens: tuple[Token, ...]  # with `details`
-    prefill: tuple[Token, ...]  # with `prompt_logprobs`
+    seed: int | None  # pass it again to repeat a sampled answer; None when greedy
+    tokens: tuple[Token, ...]  # filled only if `details` is set
+    prefill: tuple[Token, ...]  # the prompt's tokens, only if `prompt_logprobs` is set
     tool_calls: tuple[ToolCall, ...]
-    dropped_messages: int  # by `truncate`
+    dropped_messages: int  # how many of the oldest messages `truncate` removed
 
     @property
     def message(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Response:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
-    text: str  # the chunks' texts, joined, are the response's
+    text: str  # joining the text of all chunks gives the response's text
     token: Token | None
     response: Response | None  # on the last chunk only
 
@@ -81,7 +81,8 @@ class ServerInfo:
 
 
 def to_response(message: pb.GenerateResponse) -> Response:
-    known = message.finish_reason in pb.FinishReason.values()  # a newer server may have more
+    # A newer server may send a finish reason that this client does not know.
+    known = message.finish_reason in pb.FinishReason.values()
     reason = pb.FinishReason.Name(message.finish_reason) if known else "unspecified"
     return Response(
         text=message.text,

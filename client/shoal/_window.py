@@ -1,11 +1,14 @@
-"""Decides which items of a long list are at the server. It has no IO and no clock.
+"""Flow control for `generate_many` and `shoal batch`: decides which items to send, and when.
+
+It does no IO and reads no clock, so the blocking and the asyncio client share it.
 
 Invariants:
-- Every item that is added comes out of `finished` exactly once, unless an error ends the list.
-- At most `limit` items are in flight. Overload halves that and pauses; success restores it.
-- No item is taken more than `LOOKAHEAD * limit` places past the oldest unfinished one, so memory
-  is bounded, and yet one slow item does not leave the server idle.
-- Only an item's own fault becomes its outcome. A fault of the server is raised.
+- Every item that is added comes out of `finished` exactly once, unless an error is raised.
+- At most `limit` items are in flight. When the server reports overload, the number allowed is
+  halved and sending pauses. Each finished item raises it by one again, up to `limit`.
+- No item is accepted more than `LOOKAHEAD * limit` positions after the oldest unfinished one. That
+  bounds memory, but leaves enough work that one slow item does not make the server idle.
+- An error that concerns one item becomes that item's outcome. Any other error is raised.
 """
 
 import heapq
@@ -18,8 +21,9 @@ from shoal._responses import Response
 from shoal_proto import generation_pb2 as pb
 
 LOOKAHEAD = 16
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
+FIRST_PAUSE, MAX_PAUSE = 0.05, 2.0
 
+# A request to send, or the error that prevented it from being built.
 Item: TypeAlias = pb.GenerateRequest | InvalidRequestError
 Outcome: TypeAlias = Response | ShoalError
 T = TypeVar("T")
@@ -31,7 +35,7 @@ class Window:
         self._added = 0
         self._closed = False
         self._unfinished: dict[int, pb.GenerateRequest] = {}  # oldest first
-        self._unsent: list[int] = []  # a heap
+        self._unsent: list[int] = []  # a min-heap of indexes, so that the oldest is sent first
         self._finished: deque[tuple[int, Outcome]] = deque()
         self._pause = FIRST_PAUSE
         self._paused_until = 0.0
@@ -50,7 +54,7 @@ class Window:
         return self._closed and not self._unfinished and not self._finished
 
     def add(self, item: Item | None) -> None:
-        """None ends the list."""
+        """Adds the next item. None marks the end of the list."""
         if item is None:
             self._closed = True
             return
@@ -63,21 +67,23 @@ class Window:
         self._added += 1
 
     def sendable(self, now: float) -> Iterator[tuple[int, pb.GenerateRequest]]:
+        """Yields the requests to send now, with their indexes, and counts them as in flight."""
         while self._could_send and now >= self._paused_until:
             index = heapq.heappop(self._unsent)
             yield index, self._unfinished[index]
 
-    def pause(self, now: float) -> float | None:
-        """Seconds until `sendable` has more. None if that takes an answer or an item, not time."""
+    def seconds_to_wait(self, now: float) -> float | None:
+        """Seconds until `sendable` has more, or None if that needs an outcome or a new item."""
         return max(0.0, self._paused_until - now) if self._could_send else None
 
-    def settle(self, index: int, outcome: Outcome, now: float) -> None:
+    def record_outcome(self, index: int, outcome: Outcome, now: float) -> None:
+        """Records how a request ended. One that was refused for overload will be sent again."""
         if isinstance(outcome, OverloadedError):
             heapq.heappush(self._unsent, index)
-            if now >= self._paused_until:  # a burst of refusals counts once
+            if now >= self._paused_until:  # back off only once for a burst of refusals
                 self._allowed = max(1, self._allowed // 2)
                 self._paused_until = now + self._pause
-                self._pause = min(2 * self._pause, LONGEST_PAUSE)
+                self._pause = min(2 * self._pause, MAX_PAUSE)
         elif isinstance(outcome, Response | InvalidRequestError | GenerationError):
             del self._unfinished[index]
             self._finished.append((index, outcome))
@@ -96,7 +102,7 @@ class Window:
 
 
 class InOrder(Generic[T]):
-    """Holds numbered values until all earlier ones have come."""
+    """A reorder buffer: holds numbered values until all the earlier ones have arrived."""
 
     def __init__(self, start: int = 0) -> None:
         self.next = start

@@ -1,4 +1,4 @@
-"""The two programs that the package installs."""
+"""The two entry points that the package installs: `shoal` and `text-generation-launcher`."""
 
 import click
 

@@ -1,5 +1,5 @@
-"""The one way in which a command gives up."""
+"""The error that ends a command with a one-line message and no traceback."""
 
 
 class LaunchError(Exception):
-    """The server cannot start or go on, for a reason that one line explains."""
+    """The server cannot start or keep running. The message is shown to the user as it is."""

@@ -1,7 +1,8 @@
-"""Log lines, as text or JSON, in the same form from every process.
+"""Formats log lines, as text or JSON, in the same way in every process.
 
-No message can forge a line: each record is one line in JSON; in text, whatever could end a line or
-drive a terminal is escaped, and the lines of a traceback are indented behind a bar.
+No message can pass itself off as another log line. In JSON, each record is one line. In text, line
+breaks and terminal control characters are escaped, and each line of a traceback is indented behind
+a `|`.
 """
 
 import json
@@ -76,9 +77,12 @@ def wants_json(settings: Settings) -> bool:
 
 
 def parse_level(text: str) -> int:
-    """A level's name, or a TGI filter such as `info,text_generation_router=debug`."""
+    """Parses a level's name, or a TGI filter such as `info,text_generation_router=debug`.
+
+    A filter is reduced to the most verbose level that it names.
+    """
     directives = [directive.lower().rpartition("=") for directive in text.split(",")]
-    # A word without a level names one of TGI's modules.
+    # A directive that has no `=` and is not a level names one of TGI's modules: skip it.
     names = [name.strip() for _, equals, name in directives if equals or name.strip() in _LEVELS]
     if not names or not all(name in _LEVELS for name in names):
         raise LaunchError(f"--log-level {text} is not known: use debug, info, warning or error")
@@ -86,9 +90,9 @@ def parse_level(text: str) -> int:
 
 
 def configure(settings: Settings, role: str, rank: int | None) -> None:
-    """Logs go to stdout, as TGI's do, except the CRITICAL line with which a command gives up."""
+    """Sends logs to stdout, as TGI does. A fatal error (CRITICAL) goes to stderr instead."""
     formatter = (JsonFormatter if wants_json(settings) else TextFormatter)(role, rank)
-    # The launcher's stdout stays as it is, for its children to inherit.
+    # The launcher must not redirect its stdout, because its children inherit it.
     stdout = sys.stdout if role == "launcher" else _claim_stdout()
     ordinary, fatal = logging.StreamHandler(stdout), logging.StreamHandler(sys.stderr)
     ordinary.addFilter(lambda record: record.levelno < logging.CRITICAL)
@@ -104,7 +108,7 @@ def configure(settings: Settings, role: str, rank: int | None) -> None:
 
 
 def _claim_stdout() -> TextIO:
-    """Keeps stdout for log records: what libraries print goes to stderr from now on."""
+    """Returns a stream to stdout for log records, and redirects all other output to stderr."""
     stream = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(2, 1)
     return stream

@@ -17,17 +17,18 @@ These are the flags of `shoal serve`, `shoal router` and `shoal shard`. `text-ge
 is `shoal serve`, except that `--hostname` defaults to 0.0.0.0.
 
 Each flag has an environment variable: its name in upper case with underscores, such as `MODEL_ID`.
-Those that neither TGI nor torchrun has begin with `SHOAL_`, and their rows say so.
-The command line wins. A switch takes `true` or `false` from the environment. A list takes commas,
-or the flag repeated. Give secrets through the environment, since `ps` shows command lines.
+If neither TGI nor torchrun has the flag, its variable begins with `SHOAL_`, as its row shows.
+The command line overrides the environment. The variable of an on/off flag is `true` or `false`.
+For a list, separate the items with commas or repeat the flag.
+Give secrets through the environment, since `ps` shows command lines.
 A port variable such as `tcp://10.96.0.7:81` is ignored: Kubernetes sets those for its services.
 """
 
 OTHER_VARIABLES = {
     "HF_TOKEN": "A Hub token, for gated and private models. Also read from "
     "`HF_API_TOKEN`, `HUGGING_FACE_HUB_TOKEN` or a saved login.",
-    "HF_HUB_OFFLINE": "`1` uses the download cache alone.",
-    "HF_HOME": "The folder that holds that cache.",
+    "HF_HUB_OFFLINE": "`1` uses only the download cache, and never contacts the Hub.",
+    "HF_HOME": "The folder that holds the download cache.",
     "CUDA_VISIBLE_DEVICES": "The GPUs to use, in rank order.",
     "NVIDIA_VISIBLE_DEVICES": "The GPUs that a container was granted; `none` means the CPU.",
     "JSON_OUTPUT_DISABLE": "`1` overrides `--json-output`.",
@@ -46,14 +47,14 @@ def _row(setting: Setting) -> str:
         meaning += " One of " + ", ".join(f"`{choice}`" for choice in flag.type.choices) + "."
     if not setting.variables:
         meaning += " It has no variable."
-    if flag.own:
+    if flag.shoal_only:
         meaning += f" Its variable is `{setting.variables[0]}`."
     for alias in setting.variables[1:]:
         meaning += f" Also read from `{alias}`."
     if flag.type is bool:
         shown = "on" if default else "off"
     else:
-        shown = flag.unset if default in (None, ()) else f"`{as_text(default)}`"
+        shown = flag.default_text if default in (None, ()) else f"`{as_text(default)}`"
     commands = ", ".join(name for role, name in _COMMANDS.items() if role in flag.roles)
     return f"| {names} | {shown} | {commands} | {meaning} |"
 

@@ -153,7 +153,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(folder, stand_in, monkeypa
         if (room := room - len(data)) < 0:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(store, "_STALE_ENTRIES", 2)
+    monkeypatch.setattr(store, "_MAX_STALE_ENTRIES", 2)
     with monkeypatch.context() as patch:
         patch.setattr(store, "_append", append_while_there_is_room)
         room = rng.randrange(1500)

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from click.testing import CliRunner
 
-from shoal._bench.driver import Answer
+from shoal._bench.driver import TimedResponse
 from shoal._bench.race import Figures, summarise
 from shoal._bench.workloads import WORKLOADS
 from shoal_launcher.commands.bench import bench
@@ -71,11 +71,11 @@ def test_the_workloads_keep_their_lengths_and_change_their_words():
 
 
 def test_figures():
-    answers = [Answer([0.1, 0.2, 0.5], 3, None), Answer([0.3, 0.5], 2, None)]
+    answers = [TimedResponse([0.1, 0.2, 0.5], 3, None), TimedResponse([0.3, 0.5], 2, None)]
     assert vars(summarise(2.0, answers)) == pytest.approx(
         vars(Figures(2.5, 200, 298, 200, 298, 500))
     )
-    assert summarise(1.0, [Answer([0.1], 1, None)]).gap_ms is None
+    assert summarise(1.0, [TimedResponse([0.1], 1, None)]).gap_ms is None
 
 
 def test_servers_take_turns_at_the_same_requests(start, tmp_path):

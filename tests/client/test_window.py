@@ -26,9 +26,9 @@ def test_every_item_finishes_once_within_the_bounds(seed):
         assert added - min(set(range(added + 1)) - set(finished)) <= LOOKAHEAD * limit
         if in_flight:  # the newest is favoured, so that old ones straggle
             index = in_flight.pop(-1 if rng.random() < 0.98 else 0)
-            window.settle(index, OverloadedError() if rng.random() < 0.1 else ANSWER, now)
+            window.record_outcome(index, OverloadedError() if rng.random() < 0.1 else ANSWER, now)
         elif not window.done:
-            now += window.pause(now) + 1e-9
+            now += window.seconds_to_wait(now) + 1e-9
     assert sorted(finished) == list(range(total))
 
 
@@ -43,11 +43,11 @@ def filled(limit):
 def test_a_burst_of_refusals_halves_the_load_once_and_pauses():
     window = filled(8)
     for index in range(8):
-        window.settle(index, OverloadedError(), now=1)
+        window.record_outcome(index, OverloadedError(), now=1)
     assert list(window.sendable(1)) == []
-    assert [index for index, _ in window.sendable(1.01 + window.pause(1))] == [0, 1, 2, 3]
+    assert [index for index, _ in window.sendable(1.01 + window.seconds_to_wait(1))] == [0, 1, 2, 3]
 
 
 def test_a_fault_of_the_server_is_no_outcome():
     with pytest.raises(UnavailableError):
-        filled(1).settle(0, UnavailableError(), now=0)
+        filled(1).record_outcome(0, UnavailableError(), now=0)

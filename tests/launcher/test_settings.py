@@ -95,14 +95,20 @@ def test_the_variables_that_kubernetes_makes_for_services_are_no_ports(command, 
 def test_every_tgi_flag_is_used_refused_or_noticed():
     in_configs = {field.name for kind in (RouterConfig, ShardConfig) for field in fields(kind)}
     used_by_the_launcher = {
-        *("revision", "sharded", "num_shard", "max_input_length", "shard_uds_path"),
-        *("huggingface_hub_cache", "weights_cache_override", "json_output"),
+        "revision",
+        "sharded",
+        "num_shard",
+        "max_input_length",
+        "shard_uds_path",
+        "huggingface_hub_cache",
+        "weights_cache_override",
+        "json_output",
     }
     for name, value in TGI_FLAGS.items():
         if name.replace("-", "_") not in in_configs | used_by_the_launcher:
             settings = parse(f"--{name}", *filter(None, [value]))
             try:
-                [told] = checks.notices(checks.settle(settings), {})
+                [told] = checks.notices(checks.validate_and_complete(settings), {})
             except LaunchError as refusal:
                 told = str(refusal)
             assert told.startswith(f"--{name} ")
@@ -209,7 +215,7 @@ def test_a_bad_value_is_named_with_its_flag(arguments):
 )
 def test_refusals(values, message):
     with pytest.raises(LaunchError, match=message):
-        checks.settle(Settings(**values))
+        checks.validate_and_complete(Settings(**values))
 
 
 @pytest.mark.parametrize(
@@ -226,8 +232,8 @@ def test_refusals(values, message):
     ],
 )
 def test_implied_settings(values, implied):
-    settled = checks.settle(Settings(**values), default_hostname="0.0.0.0")
-    assert {name: getattr(settled, name) for name in implied} == implied
+    completed = checks.validate_and_complete(Settings(**values), default_hostname="0.0.0.0")
+    assert {name: getattr(completed, name) for name in implied} == implied
 
 
 BY_HAND = Settings(model_path=Path("/model"), device="cpu", shard_secret="secret", port=0)

@@ -1,5 +1,5 @@
-"""`shoal batch`: a file of prompts in, a resumable file of answers out."""
+"""`shoal batch`: answers a file of prompts, and writes the answers so that a job can resume."""
 
 
 class BatchError(Exception):
-    """The job cannot start or go on, for a reason that the message explains."""
+    """The job cannot start or continue, for a reason that the message explains."""

@@ -1,10 +1,11 @@
-"""Reads the whole input once, before any work, into a temporary database.
+"""Reads the whole input into a temporary database, before any request is sent.
 
-That finds every reason to stop while nothing is yet at stake, counts and fingerprints the rows,
-frees the job from a file that changes under it, and lets standard input be read twice. It is on
-disk so that memory stays flat.
+This way, a problem with the input is found before any work is done, and the rows can be counted and
+hashed first. The job is also unaffected if the file changes while it runs, and standard input can
+be read more than once. The database is on disk, so memory does not grow with the input.
 
-Invariants: ids are unique, and the digest depends on what rows mean, not on how they were saved.
+Invariants: ids are unique, and the digest depends only on the parsed rows, not on the file's format
+or encoding.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ from typing import BinaryIO
 
 from shoal._batch import BatchError
 from shoal._batch.json_reader import first_line, read_json, read_lines
-from shoal._batch.rows import Interpreter, Row
+from shoal._batch.rows import Row, RowParser
 from shoal._batch.source import Record, Source
 from shoal._batch.table_reader import clean, find_header, read_table
 
@@ -40,6 +41,8 @@ class InputOptions:
 
 
 class Rows:
+    """The input's parsed rows, which can be iterated any number of times."""
+
     def __init__(self, database: sqlite3.Connection, rows: Iterator[Row]) -> None:
         self._database = database
         self.count = 0
@@ -51,9 +54,9 @@ class Rows:
             self.count += 1
             self.has_ids |= row.id is not None
             self.any_usable |= row.error is None
-            meaning = [row.id, row.prompt, row.parameters, row.model]
-            digest.update(json.dumps(meaning, sort_keys=True).encode() + b"\n")
-            self._insert(row, json.dumps([*meaning, row.error]))
+            content = [row.id, row.prompt, row.parameters, row.model]
+            digest.update(json.dumps(content, sort_keys=True).encode() + b"\n")
+            self._insert(row, json.dumps([*content, row.error]))
         self.digest = digest.hexdigest()
 
     def __iter__(self) -> Iterator[Row]:
@@ -61,7 +64,7 @@ class Rows:
         for number, line, fields in self._database.execute(query):
             row = Row(line, *json.loads(fields))
             if row.id is None:
-                row.id = self._made_up_id(number)
+                row.id = self._default_id(number)
             yield row
 
     def _insert(self, row: Row, fields: str) -> None:
@@ -76,13 +79,14 @@ class Rows:
                 "the ids unique, or choose another field with --id-column"
             ) from None
 
-    def _made_up_id(self, number: int) -> str | int:
+    def _default_id(self, number: int) -> str | int:
+        """For a row with no id: its number, or an unused `row-N` if other rows have ids."""
         if not self.has_ids:
             return number
-        made_up = f"row-{number}"
-        while self._line_of(made_up):
-            made_up += "+"
-        return made_up
+        candidate = f"row-{number}"
+        while self._line_of(candidate):
+            candidate += "+"
+        return candidate
 
     def _line_of(self, row_id: object) -> int | None:
         query = "SELECT line FROM rows WHERE id = ?"
@@ -92,32 +96,32 @@ class Rows:
 
 @contextmanager
 def read_rows(path: Path | None, options: InputOptions) -> Iterator[Rows]:
-    """None is standard input."""
-    interpreter = Interpreter(options.column, options.id_column, options.ignore_column)
-    database = sqlite3.connect("")  # a private file that vanishes with the process
+    """Reads and checks the input. A `path` of None means standard input."""
+    parser = RowParser(options.column, options.id_column, options.ignore_column)
+    database = sqlite3.connect("")  # an empty name makes a temporary file, deleted on close
     try:
         try:
             with ExitStack() as stack:
                 source = Source(_open_seekable(path, stack), options.encoding)
                 suffix = path.suffix.lower() if path else ""
-                records = _records(source, suffix, options, interpreter.prompt_fields)
-                rows = Rows(database, map(interpreter.row, records))
+                records = _records(source, suffix, options, parser.prompt_fields)
+                rows = Rows(database, map(parser.row, records))
         except (OSError, sqlite3.OperationalError) as error:
             raise BatchError(
                 f"cannot read the input into a temporary file: {error}. "
                 "If the disk is full, set TMPDIR to another"
             ) from None
-        _review(rows, interpreter, options)
+        _check_and_annotate(rows, parser, options)
         yield rows
     finally:
         database.close()
 
 
-def _review(rows: Rows, interpreter: Interpreter, options: InputOptions) -> None:
-    """Stops a job that could answer nothing, and says how the fields were taken."""
+def _check_and_annotate(rows: Rows, parser: RowParser, options: InputOptions) -> None:
+    """Raises if no row is usable, and adds notes on which fields were used or ignored."""
     if not rows.count:
         raise BatchError("the input has no prompts")
-    if used := ", ".join(sorted(interpreter.used)):
+    if used := ", ".join(sorted(parser.used)):
         rows.notes.append(f"Parameters in the input: {used} (--ignore-column leaves one out)")
     if not rows.any_usable:
         first = next(iter(rows))
@@ -125,7 +129,7 @@ def _review(rows: Rows, interpreter: Interpreter, options: InputOptions) -> None
         raise BatchError(". ".join([reason, *rows.notes]))
     if options.id_column and not rows.has_ids:
         raise BatchError(f"no row has the field {options.id_column!r} that --id-column names")
-    if ignored := ", ".join(sorted(interpreter.ignored)):
+    if ignored := ", ".join(sorted(parser.ignored)):
         rows.notes.append(f"Ignored in the input: {ignored}")
 
 
@@ -142,7 +146,7 @@ def _open_seekable(path: Path | None, stack: ExitStack) -> BinaryIO:
 def _records(
     source: Source, suffix: str, options: InputOptions, prompt_fields: tuple[str, ...]
 ) -> Iterator[Record]:
-    match options.format or _FORMATS.get(suffix) or _sniff(source, options, prompt_fields):
+    match options.format or _FORMATS.get(suffix) or _detect_format(source, options, prompt_fields):
         case "json":
             return read_json(source)
         case "jsonl":
@@ -152,11 +156,13 @@ def _records(
     return (Record(number, text) for number, line in source.lines() if (text := clean(line)))
 
 
-def _sniff(source: Source, options: InputOptions, prompt_fields: tuple[str, ...]) -> str:
+def _detect_format(source: Source, options: InputOptions, prompt_fields: tuple[str, ...]) -> str:
+    """Chooses the format from the content, when neither --format nor the file's name gives it."""
     if _LOOKS_LIKE_JSON.match(first_line(source)):
         return "json"
     if options.column:
-        return "tsv"  # any separator, with nothing taken on trust
+        # "tsv" detects the separator and, unlike "csv", does not assume CSV quoting.
+        return "tsv"
     header = find_header(source, prompt_fields)
     if header is None:
         return "text"
@@ -173,5 +179,5 @@ def _sniff(source: Source, options: InputOptions, prompt_fields: tuple[str, ...]
 
 
 def _key(row_id: object) -> str:
-    """1 and "1" are one id, since most tools that read the output would merge them."""
+    """The key for uniqueness. 1 and "1" are equal, since most readers of the output merge them."""
     return ascii(str(row_id))

@@ -1,4 +1,4 @@
-"""Runs the rows that the store lacks, and records each as it finishes."""
+"""Sends the rows that have no stored result yet, and stores each result as it arrives."""
 
 import dataclasses
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any
 from shoal._batch import BatchError
 from shoal._batch.inputs import Rows
 from shoal._batch.rows import Row
-from shoal._batch.store import Result, Store, Tally, open_store
+from shoal._batch.store import RowResult, Store, Tally, open_store
 from shoal._client import Client
 from shoal._errors import GenerationError, InvalidRequestError
 from shoal._requests import GRAMMARS, to_wire
@@ -21,24 +21,30 @@ from shoal._responses import Response, ServerInfo, Token
 from shoal._window import Item, Outcome
 
 _MODEL_FIELDS = ("model_id", "model_sha", "dtype", "quantize")
-# The server cannot refuse these, except together with a row.
-_SAFE_SETTINGS = {"max_new_tokens", "seed", "ignore_eos"}
+# The server can refuse these only in combination with a row (a long prompt, say), so they need no
+# trial request. See `_try_settings`.
+_SETTINGS_WITHOUT_TRIAL = {"max_new_tokens", "seed", "ignore_eos"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """All that shapes the answers, apart from the rows and the model."""
+class JobSettings:
+    """Everything that affects the answers, apart from the rows and the model."""
 
-    parameters: Mapping[str, Any]  # a row's own win over these
+    parameters: Mapping[str, Any]  # a row's own parameters override these
     chat: bool = False  # whether a plain prompt is sent as a user's message
     system: str | None = None
 
     def stored(self) -> Any:
-        """Unset ones are left out, so that a later release can add a setting and still resume."""
+        """The settings as the job file records them.
+
+        Unset ones are left out, so that a later release can add a setting and still resume this
+        job.
+        """
         settings = {**self.parameters, "chat": self.chat or None, "system": self.system}
         return json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}))
 
     def prompt(self, prompt: Any) -> Any:
+        """Applies --chat and --system to a row's prompt."""
         if isinstance(prompt, str) and (self.chat or self.system):
             prompt = [{"role": "user", "content": prompt}]
         is_chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
@@ -47,13 +53,13 @@ class Settings:
         return prompt
 
 
-class Job:
-    def __init__(self, rows: Rows, settings: Settings, store: Store) -> None:
+class BatchJob:
+    def __init__(self, rows: Rows, settings: JobSettings, store: Store) -> None:
         self._rows, self._settings, self._store = rows, settings, store
 
     @property
     def tally(self) -> Tally:
-        """Of every finished row, those of earlier runs too."""
+        """The counts over every finished row, including those of earlier runs."""
         return self._store.tally
 
     @property
@@ -61,7 +67,10 @@ class Job:
         return self._store.written == self._rows.count
 
     def run(self, client: Client, on_progress: Callable[[], None]) -> None:
-        """A fault of the server is raised, and leaves the rows that it touched for the next run."""
+        """Runs the unfinished rows.
+
+        If the server fails, the error is raised, and the rows in flight are left for the next run.
+        """
         info = client.info()
         if not self.tally.rows:
             self._try_settings(client)
@@ -82,8 +91,11 @@ class Job:
         self._store.finish()
 
     def _try_settings(self, client: Client) -> None:
-        """A flag that the server refuses would fail every row, and failed rows are not redone."""
-        if self._settings.stored().keys() - _SAFE_SETTINGS:
+        """Sends one trial request with the flags, and stops the job if the server refuses it.
+
+        Otherwise a bad flag would fail every row, and failed rows are not retried on resuming.
+        """
+        if self._settings.stored().keys() - _SETTINGS_WITHOUT_TRIAL:
             parameters: Any = {**self._settings.parameters, "max_new_tokens": 1}
             try:
                 list(client.generate_many([self._settings.prompt("a")], **parameters))
@@ -99,6 +111,7 @@ class Job:
         if row.model in info.adapters:
             parameters["adapter_id"] = row.model
         if any(name in row.parameters for name in GRAMMARS):
+            # A request has one grammar at most, so the row's replaces any that the flags gave.
             parameters |= dict.fromkeys(GRAMMARS)
         try:
             return to_wire(self._settings.prompt(row.prompt), parameters | row.parameters)
@@ -107,19 +120,22 @@ class Job:
 
 
 @contextmanager
-def open_job(rows: Rows, settings: Settings, output: Path) -> Iterator[Job]:
+def open_job(rows: Rows, settings: JobSettings, output: Path) -> Iterator[BatchJob]:
     job = {"input": {"rows": rows.count, "sha256": rows.digest}, "settings": settings.stored()}
     with open_store(output, job, (row.id for row in rows)) as store:
-        yield Job(rows, settings, store)
+        yield BatchJob(rows, settings, store)
 
 
 def row_seed(seed: int, row_id: object) -> int:
-    """Equal prompts get different samples. 48 bits pass unharmed through any JSON reader."""
+    """Derives a row's seed from the job's, so that equal prompts get different samples.
+
+    It has 48 bits, so that it stays exact in JSON readers that hold numbers as doubles.
+    """
     text = f"{seed}:{row_id}".encode(errors="backslashreplace")
     return int.from_bytes(hashlib.sha256(text).digest()[:6], "big")
 
 
-def _result(row: Row, outcome: Outcome) -> Result:
+def _result(row: Row, outcome: Outcome) -> RowResult:
     if not isinstance(outcome, Response):
         return {
             "id": row.id,

@@ -1,4 +1,4 @@
-"""Reads JSON Lines, and JSON arrays without holding them whole."""
+"""Reads JSON Lines and JSON arrays, one row at a time, without loading the whole file."""
 
 import json
 import re
@@ -8,15 +8,16 @@ from shoal._batch import BatchError
 from shoal._batch.source import MAX_ROW_CHARACTERS, Record, Source, too_long
 
 PIECE = 2**16
-# What surrounds JSON that was copied from a chat or from code.
+# Comments and code fences, which often surround JSON copied from a chat or from code, are skipped.
 DECORATION = ("//", "#", "```")
 
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab or line break in a string is harmless
+_DECODER = json.JSONDecoder(strict=False)  # accept raw tabs and line breaks inside strings
 _SPACE = re.compile(r"\s*")
 _LONGEST_LITERAL = len("-Infinity")
 
 
 def first_line(source: Source) -> str:
+    """The first line that is not blank, a comment or a code fence."""
     lines = (piece.strip() for _, piece in source.pieces(PIECE))
     return next((line for line in lines if line and not line.startswith(DECORATION)), "")
 
@@ -57,14 +58,17 @@ def _read_array(scanner: "_Scanner") -> Iterator[Record]:
 
 
 def _read_indented(scanner: "_Scanner") -> Iterator[Record]:
-    """Objects that span lines, as jq prints them."""
+    """Reads a series of objects that each span several lines, as jq prints them."""
     while scanner.peek():
         yield scanner.value()
         scanner.take(",")
 
 
 class _Scanner:
-    """Broken JSON stops it, because where the next row begins is then anybody's guess."""
+    """Reads JSON values one by one from a buffer that is refilled as needed.
+
+    Invalid JSON stops the whole job, because there is no telling where the next row begins.
+    """
 
     def __init__(self, source: Source) -> None:
         self._pieces = source.pieces(PIECE)
@@ -73,7 +77,7 @@ class _Scanner:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that matters, or "" at the end."""
+        """The next character after any whitespace and comments, or "" at the end of the input."""
         while True:
             space = _SPACE.match(self._text, self._at)
             self._advance(space.end() if space else self._at)
@@ -96,6 +100,9 @@ class _Scanner:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
+                # The value may only be cut off by the end of the buffer. For an unterminated
+                # string, `pos` is where the string starts, and JSONDecodeError has no code, so only
+                # its message identifies that case.
                 cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
                 if cut and self._read_more():
                     continue
@@ -103,7 +110,8 @@ class _Scanner:
                 raise BatchError(f"line {line}: not valid JSON: {error.msg}") from None
             except (ValueError, RecursionError) as error:
                 raise BatchError(f"line {self.line}: {_explain(error)}") from None
-            if not (self._near_end(end) and self._read_more()):  # a number may go on
+            # A number at the end of the buffer may continue in the next piece.
+            if not (self._near_end(end) and self._read_more()):
                 record = Record(self.line, value)
                 self._advance(end)
                 return record
@@ -116,7 +124,10 @@ class _Scanner:
         self._at = position
 
     def _read_more(self) -> bool:
-        """At least doubles the unread text, so that parsing a long value again stays linear."""
+        """Extends the buffer. Returns False at the end of the input.
+
+        The unread text at least doubles, so that retrying a long value takes linear time in all.
+        """
         unread = self._text[self._at :]
         if len(unread) > MAX_ROW_CHARACTERS:
             raise too_long(self.line)

@@ -1,4 +1,4 @@
-"""Gives a record its meaning: an id, a prompt and parameters, or what is wrong with it."""
+"""Parses a record into a row: an id, a prompt and parameters, or else an error."""
 
 import re
 import reprlib
@@ -29,7 +29,7 @@ _ALIASES = {
     "top_logprobs": "top_n_tokens",
     "decoder_input_details": "prompt_logprobs",
 }
-# Options of the HTTP APIs that a batch has only at these values.
+# Options of the HTTP APIs that a batch supports only with these values.
 _FIXED = {"n": 1, "best_of": 1, "echo": False, "return_full_text": False, "suffix": ""}
 _WITHOUT_EFFECT = ("stream", "stream_options", "user", "metadata", "store")
 _PARAMETERS = {*Parameters.__annotations__, *_ALIASES, "grammar", "response_format"}
@@ -38,7 +38,7 @@ _NUMBERS = {
     for descriptor in pb.Parameters.DESCRIPTOR.fields
     if descriptor.type in (descriptor.TYPE_UINT32, descriptor.TYPE_UINT64, descriptor.TYPE_DOUBLE)
 }
-_MOST_NAMES = 20
+_MAX_LISTED_NAMES = 20
 
 _name = lru_cache(maxsize=256)(field_name)
 
@@ -49,12 +49,16 @@ class Row:
     id: str | int | None = None
     prompt: Any = None
     parameters: dict[str, Any] = field(default_factory=dict)
-    model: str | None = None  # an OpenAI line's, which may name an adapter
+    model: str | None = None  # the `model` of an OpenAI batch line, which may name an adapter
     error: str | None = None
 
 
-class Interpreter:
-    """Also keeps the names of the fields that it used as parameters and that it passed over."""
+class RowParser:
+    """Turns records into rows.
+
+    It collects the names of the fields that it `used` as parameters and of those that it `ignored`,
+    for the notes shown to the user.
+    """
 
     def __init__(self, column: str | None, id_column: str | None, skipped: Iterable[str]) -> None:
         self._skipped = set(map(field_name, skipped))
@@ -76,7 +80,7 @@ class Interpreter:
         return Row(row.line, row.id, error=error_text) if error_text else row
 
     def _fields(self, value: object) -> dict[str, Any]:
-        if not isinstance(value, dict | tuple):  # a tuple holds a table's named cells
+        if not isinstance(value, dict | tuple):  # a tuple is a table row of (name, cell) pairs
             return {self.prompt_fields[0]: value}
         fields: dict[str, Any] = {}
         for key, item in value.items() if isinstance(value, dict) else value:
@@ -89,6 +93,7 @@ class Interpreter:
         return fields
 
     def _fill(self, row: Row, fields: dict[str, Any]) -> None:
+        """Sets the row's prompt and parameters, from an OpenAI batch line or from plain fields."""
         nested: list[tuple[str, Any]] = []
         if "body" in fields and "body" not in self.prompt_fields and "url" in fields:
             if fields["url"] not in _OPENAI_URLS:
@@ -104,15 +109,15 @@ class Interpreter:
                 if name in _PARAMETERS:
                     nested.append((name, value))
                     self.used.add(name)
-                elif len(self.ignored) < _MOST_NAMES:
+                elif len(self.ignored) < _MAX_LISTED_NAMES:
                     self.ignored.add(name)
         row.parameters = check_parameters(_native_parameters(nested))
-        to_wire(row.prompt, row.parameters)
+        to_wire(row.prompt, row.parameters)  # called only to raise if the row cannot be sent
 
     def _prompt(self, fields: dict[str, Any]) -> Any:
         name, prompt = _pop_one(fields, self.prompt_fields)
         if prompt is None:
-            others = [name for name in fields if name not in _PARAMETERS][:_MOST_NAMES]
+            others = [name for name in fields if name not in _PARAMETERS][:_MAX_LISTED_NAMES]
             found = f", only {', '.join(others)} (--column chooses another)" if others else ""
             raise InvalidRequestError(f"has no {' or '.join(self.prompt_fields)}{found}")
         if prompt == "":
@@ -151,7 +156,10 @@ def _id(value: object) -> str | int | None:
 
 
 def _with_known_role(message: dict[str, Any]) -> dict[str, Any]:
-    """A chat template takes any role without complaint, and the model then misreads it."""
+    """Normalises a message's role, and refuses an unknown one.
+
+    A chat template would accept any role without an error, and the model would then misread it.
+    """
     role = message.get("role")
     if not isinstance(role, str) or _name(role) not in _ROLES:
         raise _bad("a message's role", role, f"it must be one of {', '.join(_ROLES)}")
@@ -159,7 +167,7 @@ def _with_known_role(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _native_parameters(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Translates TGI's and OpenAI's spellings to the client's."""
+    """Translates TGI's and OpenAI's parameter names and values to the client's."""
     parameters: dict[str, Any] = {}
     for name, value in pairs:
         if name in _FIXED and value != _FIXED[name]:
@@ -196,9 +204,10 @@ def _grammar(name: str, value: object) -> tuple[str, Any]:
 
 
 def _number(name: str, text: str) -> int | float:
-    """Reads a number that was stored as text, with either decimal mark."""
+    """Parses a number that was stored as text, with a decimal point or a decimal comma."""
     digits = unicodedata.normalize("NFKC", text).strip()
-    # 1.000 may be a thousand. A fraction such as a temperature never is.
+    # Refuse what may be a thousands separator. "1,000" is always ambiguous. "1.000" is ambiguous
+    # only for an integer parameter, since a temperature, say, is never a thousand.
     grouped = "[.,]" if _NUMBERS[name] is int else ","
     if re.fullmatch(rf"[1-9]\d{{0,2}}({grouped}\d{{3}})+", digits):
         raise _bad(name, text, "that mark may be for decimals or thousands, so write it without")

@@ -9,11 +9,12 @@ from typing import BinaryIO
 from shoal._batch import BatchError
 
 MAX_ROW_CHARACTERS = 16 * 2**20
-# Stands for bytes that the encoding does not allow. Like any lone surrogate, it fails its row.
+# Replaces bytes that are invalid in the encoding. It is a lone surrogate, which cannot be sent, so
+# the row that holds it fails.
 _UNDECODABLE = "\udcff"
 codecs.register_error("shoal.mark", lambda error: (_UNDECODABLE, error.end))
 
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+_BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -31,7 +32,7 @@ _NOT_TEXT = {
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """What a reader found at a line: a prompt or named fields, and maybe something wrong."""
+    """One row as a reader found it: a prompt or named fields, and an error if it is malformed."""
 
     line: int
     value: object = None
@@ -39,10 +40,11 @@ class Record:
 
 
 class Source:
-    """A seekable file that can be read from its start any number of times.
+    """A seekable file that can be read as text from its start any number of times.
 
-    Every kind of line end reads as a line feed. Bytes that are not UTF-8 leave the encoding in
-    doubt, which stops the job; once the encoding is named they spoil only their own row.
+    Every kind of line ending is read as a line feed. If the encoding was guessed, invalid bytes
+    stop the job, since the guess may be wrong. If --encoding or a byte-order mark gave it, they
+    fail only their own row.
     """
 
     def __init__(self, file: BinaryIO, encoding: str | None) -> None:
@@ -50,7 +52,9 @@ class Source:
         for signature, what in _NOT_TEXT.items():
             if start.startswith(signature):
                 raise BatchError(f"the input is {what}")
-        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+        marked = next(
+            (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None
+        )
         self._guessed = not (marked or encoding)
         self._encoding = marked or encoding or _guess_encoding(start)
         try:
@@ -68,7 +72,7 @@ class Source:
                     f"line {number} is not valid {self._encoding.upper()}, so the encoding is "
                     "in doubt. Name it with --encoding: Excel and Windows often write cp1252"
                 )
-            # Files that were joined with `cat` have a byte-order mark at each seam.
+            # Files that were joined with `cat` may have a byte-order mark where each one starts.
             yield number, piece.lstrip("\ufeff") if at_start else piece
             at_start = piece.endswith("\n")
             number += at_start
@@ -82,7 +86,7 @@ class Source:
     def _read(self, size: int) -> str:
         try:
             return self._text.readline(size)
-        except UnicodeError as error:  # a codec's refusal of the whole file
+        except UnicodeError as error:  # some codecs raise without calling the error handler
             raise BatchError(f"the input is not {self._encoding}: {error}") from None
 
 
@@ -91,7 +95,10 @@ def too_long(line: int) -> BatchError:
 
 
 def _guess_encoding(start: bytes) -> str:
-    """Without a mark, UTF-16 shows as a zero in the same half of every space and line end."""
+    """Tells UTF-16 from UTF-8 in a file that has no byte-order mark.
+
+    In UTF-16, spaces, line endings and other ASCII characters are each paired with a zero byte.
+    """
     pairs = [start[at : at + 2] for at in range(0, len(start) - 1, 2)]
     separators = sum(start.count(byte) for byte in b" \n\r")
     for encoding in ("utf-16-le", "utf-16-be"):

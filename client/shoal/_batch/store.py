@@ -1,10 +1,10 @@
-"""A job's two files: the output, and beside it the job file. docs/batch.md gives their format.
+"""Writes a job's two files: the output and the job file. docs/batch.md gives their format.
 
-Invariants, whenever the process is killed or a write fails:
-- The output is the job's first rows in order, and at most the start of one more.
-- A row that finished ahead of its turn is in the job file until it is in the output.
-- An output that is not empty has a job file that says what made it.
-- Nothing is changed before both files are known to be this job's, under a lock on the output.
+These invariants hold even if the process is killed or a write fails:
+- The output holds the job's first rows in order, followed by at most one partly written line.
+- A row that finished before an earlier one is kept in the job file until it is in the output.
+- If the output is not empty, the job file says which input, settings and model produced it.
+- Nothing is changed until the output is locked and both files are known to belong to this job.
 """
 
 import fcntl
@@ -24,22 +24,25 @@ from shoal._window import InOrder
 
 FORMAT, VERSION = "shoal-batch", 1
 _SYNC_SECONDS = 1.0
-_STALE_ENTRIES = 4096  # how many the job file gathers before it is written afresh
+# The job file is compacted once it holds this many rows that are already in the output.
+_MAX_STALE_ENTRIES = 4096
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
-Result = dict[str, Any]
+RowResult = dict[str, Any]
 
 
 @dataclass
 class Tally:
+    """Counts over finished rows, for the progress bar and the summary."""
+
     rows: int = 0
     failed: int = 0
-    cut_short: int = 0
+    cut_short: int = 0  # answers that stopped at their limit of new tokens
     generated_tokens: int = 0
     first_error: str | None = None
 
-    def count(self, result: Result) -> None:
+    def count(self, result: RowResult) -> None:
         self.rows += 1
         self.failed += "error" in result
         self.cut_short += result.get("finish_reason") == "length"
@@ -48,7 +51,11 @@ class Tally:
 
 
 class Store:
-    """Use as: `with open_store(...)`, then `begin`, then `put` each row that it does not `have`."""
+    """A job's results on disk.
+
+    Get one from `open_store`. Call `begin`, then `put` for each row for which `has` is false, and
+    then `finish`.
+    """
 
     def __init__(self, path: Path, output: BinaryIO, job: Mapping[str, Any]) -> None:
         self._path, self._output = path, output
@@ -56,8 +63,8 @@ class Store:
         self._job_file: BinaryIO | None = None
         self._header = {"format": FORMAT, "version": VERSION, **job}
         self._stored_model: Mapping[str, Any] = {}
-        self._order: InOrder[Result] = InOrder()
-        self._whole_bytes = 0
+        self._order: InOrder[RowResult] = InOrder()
+        self._complete_bytes = 0
         self._entries = 0
         self._synced = monotonic()
         self.tally = Tally()
@@ -93,17 +100,19 @@ class Store:
             self.tally.count(result)
 
     def begin(self, model: Mapping[str, Any]) -> None:
+        """Checks that the model is the earlier run's, and drops any partly written last line."""
         if changes := _changes(self._stored_model, model):
             if self.written:
                 self._refuse(changes)
             self._order, self.tally = InOrder(), Tally()
         self._header["model"] = model
         with self._writing():
-            self._output.truncate(self._whole_bytes)
+            self._output.truncate(self._complete_bytes)
             self._rewrite_job_file()
             self._write_ready()
 
-    def put(self, index: int, result: Result) -> None:
+    def put(self, index: int, result: RowResult) -> None:
+        """Writes a result to the output, or to the job file if an earlier row is unfinished."""
         assert self._job_file is not None
         self._order.held[index] = result
         with self._writing():
@@ -111,7 +120,7 @@ class Store:
                 _append(self._job_file, _line({"index": index, "result": result}))
                 self._entries += 1
             self._write_ready()
-            if self._entries > len(self._order.held) + _STALE_ENTRIES:
+            if self._entries > len(self._order.held) + _MAX_STALE_ENTRIES:
                 self._rewrite_job_file()
             elif monotonic() > self._synced + _SYNC_SECONDS:
                 os.fsync(self._output.fileno())
@@ -131,23 +140,28 @@ class Store:
         _append(self._output, b"".join(map(_line, self._order.release())))
 
     def _rewrite_job_file(self) -> None:
-        os.fsync(self._output.fileno())  # the rows that are about to leave the job file
+        """Atomically replaces the job file with one that drops the rows now in the output."""
+        # Rows must be on disk in the output before they are dropped from the job file.
+        os.fsync(self._output.fileno())
         entries = [{"index": at, "result": result} for at, result in self._order.held.items()]
-        draft = self._job_path.with_name(f".shoal-{secrets.token_hex(6)}.tmp")
+        temporary = self._job_path.with_name(f".shoal-{secrets.token_hex(6)}.tmp")
         with ExitStack() as on_failure:
-            # It holds answers, so it is no more readable than the output.
+            # The job file holds answers too, so it gets the output's permissions.
             mode = stat.S_IMODE(os.fstat(self._output.fileno()).st_mode)
-            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode)
+            descriptor = os.open(
+                temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode
+            )
             file = on_failure.enter_context(os.fdopen(descriptor, "ab", buffering=0))
-            on_failure.callback(draft.unlink, missing_ok=True)
+            on_failure.callback(temporary.unlink, missing_ok=True)
             _append(file, b"".join(map(_line, [self._header, *entries])))
             os.fsync(descriptor)
-            draft.replace(self._job_path)
+            temporary.replace(self._job_path)
             on_failure.pop_all()
         self.close()
         self._job_file, self._entries = file, len(entries)
 
-    def _read_job_file(self) -> tuple[Result | None, dict[int, Result]]:
+    def _read_job_file(self) -> tuple[RowResult | None, dict[int, RowResult]]:
+        """The header, or None if there is no job file, and the results that it holds, by index."""
         if not self._job_path.exists():
             return None, {}
         with self._job_path.open("rb") as file:
@@ -163,7 +177,8 @@ class Store:
                     f"{self._job_path} is in the way, and is not a job file. "
                     "Choose another --output, or remove the file"
                 )
-            entries = (_parse(line) for line in file)  # a torn one is only a row to do again
+            # A partly written entry is skipped, and its row is run again.
+            entries = (_parse(line) for line in file)
             return header, {
                 entry["index"]: entry["result"]
                 for entry in entries
@@ -171,6 +186,7 @@ class Store:
             }
 
     def _read_output(self, ids: Iterator[object]) -> None:
+        """Counts the output's complete rows, checking each id against the input's."""
         with os.fdopen(os.dup(self._output.fileno()), "rb") as file:
             file.seek(0)
             for line in file:
@@ -186,7 +202,7 @@ class Store:
                     )
                 self.tally.count(result)
                 self._order.next += 1
-                self._whole_bytes += len(line)
+                self._complete_bytes += len(line)
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:
@@ -231,7 +247,7 @@ def _line(value: object) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"
 
 
-def _parse(line: bytes) -> Result:
+def _parse(line: bytes) -> RowResult:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
@@ -248,9 +264,10 @@ def _is_result(value: object) -> bool:
     return False
 
 
-def _begins_row(torn: bytes, row_id: object) -> bool:
+def _begins_row(partial: bytes, row_id: object) -> bool:
+    """Whether `partial` could be the start of the output line for this row."""
     start = _line({"id": row_id}).removesuffix(b"}\n") + b", "
-    return start.startswith(torn.rstrip(b"\0")[: len(start)])  # a power cut can leave zeros
+    return start.startswith(partial.rstrip(b"\0")[: len(start)])  # a power cut can leave zeros
 
 
 def _append(file: BinaryIO, data: bytes) -> None:

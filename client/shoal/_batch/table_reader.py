@@ -1,7 +1,8 @@
 """Reads CSV and TSV as spreadsheets and people write them.
 
-The header is the row that names the prompt's column, and the separator is the one that makes it
-do so. Whatever stands above it is a title.
+The header is the first line that names the prompt's column when it is split at one of the known
+separators, and that separator is then used for the whole table. Lines above the header are taken
+for a title, and skipped.
 """
 
 import csv
@@ -16,11 +17,11 @@ from shoal._batch.source import MAX_ROW_CHARACTERS, Record, Source
 
 _SEARCHED_LINES = 50
 _SEPARATORS = ",;\t|"
-_ONE_COLUMN = "\x1f"  # a separator that separates nothing
+_ONE_COLUMN = "\x1f"  # the separator for a one-column table: a character that text does not use
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     line: int
     separator: str
     names: list[str]
@@ -32,26 +33,33 @@ def field_name(name: str) -> str:
 
 
 def clean(text: str) -> str:
-    """Removes the differences that editors add unseen: outer spaces, and how accents are stored."""
+    """Strips outer whitespace and normalises to NFC, since editors change both invisibly."""
     return unicodedata.normalize("NFC", text.strip())
 
 
-def find_header(source: Source, wanted: Collection[str]) -> Header | None:
-    lines = [(number, line) for number, line in _top(source) if line.strip(_SEPARATORS + " \n")]
+def find_header(source: Source, wanted: Collection[str]) -> TableHeader | None:
+    """Finds the header among the first lines. `wanted` are the names of a prompt column."""
+    lines = [
+        (number, line) for number, line in _first_lines(source) if line.strip(_SEPARATORS + " \n")
+    ]
     headers = [_as_header(number, line, wanted) for number, line in lines]
     for header, following in zip(headers, [*headers[1:], None], strict=False):
         if header:
+            # A lone "Prompt" directly above a header of several columns is a title.
             is_title = following and len(header.names) == 1 and len(following.names) > 1
             return following if is_title else header
     return None
 
 
 def read_table(source: Source, wanted: Collection[str], *, is_csv: bool) -> Iterator[Record]:
-    """`is_csv` says that quotes are sure to follow CSV's rules, whatever the separator."""
+    """Yields a record for each row under the header.
+
+    `is_csv` means that the file is known to follow CSV's quoting rules, whatever its separator.
+    """
     header = find_header(source, wanted)
     if header is None:
-        top = (line.strip() for _, line in _top(source))
-        # The first line with a separator, or else the first with anything.
+        top = (line.strip() for _, line in _first_lines(source))
+        # For the message: the first line with a separator, or else the first that is not blank.
         likeliest = max(top, key=lambda t: (any(map(t.count, _SEPARATORS)), bool(t)), default="")
         if not likeliest:
             return
@@ -63,8 +71,8 @@ def read_table(source: Source, wanted: Collection[str], *, is_csv: bool) -> Iter
         if cells is None:
             yield Record(line, error='a quote inside a quoted cell must be doubled: ""')
             continue
-        cells = _without_padding([clean(cell) for cell in cells])
-        if not cells or cells == ["```"] or _repeats(header, cells):
+        cells = _without_trailing_blanks([clean(cell) for cell in cells])
+        if not cells or cells == ["```"] or _is_repeated_header(header, cells):
             continue
         error = None
         if len(cells) > len(header.names):
@@ -72,30 +80,30 @@ def read_table(source: Source, wanted: Collection[str], *, is_csv: bool) -> Iter
                 f"has {len(cells)} cells but the header has {len(header.names)}: "
                 f"put quotes around a cell that contains {header.separator!r}"
             )
-            del cells[1:]  # the others may have slipped into the wrong columns
+            del cells[1:]  # the later cells may be in the wrong columns
         named = zip(header.names, cells, strict=False)
         yield Record(line, tuple((name, cell) for name, cell in named if cell), error)
 
 
-def _top(source: Source) -> list[tuple[int, str]]:
+def _first_lines(source: Source) -> list[tuple[int, str]]:
     return list(islice(source.pieces(2**16), _SEARCHED_LINES))
 
 
-def _as_header(number: int, line: str, wanted: Collection[str]) -> Header | None:
+def _as_header(number: int, line: str, wanted: Collection[str]) -> TableHeader | None:
     found = []
     for separator in _SEPARATORS:
         cells = next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
         names = [field_name(cell) for cell in cells]
         if any(name in wanted for name in names):
             separates = separator if len(names) > 1 else _ONE_COLUMN
-            found.append(Header(number, separates, _without_padding(names)))
+            found.append(TableHeader(number, separates, _without_trailing_blanks(names)))
     return max(found, key=lambda header: len(header.names), default=None)
 
 
 def _split_rows(
-    source: Source, header: Header, is_csv: bool
+    source: Source, header: TableHeader, is_csv: bool
 ) -> Iterator[tuple[int, list[str] | None]]:
-    """Each row below the header with its first line. None stands for broken quoting."""
+    """Yields each row's first line number and its cells, or None if its quoting is broken."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     taken: list[tuple[int, str]] = []
 
@@ -118,7 +126,7 @@ def _split_rows(
                     f"line {taken[0][0]} opens a quote that is not closed where a cell ends, so "
                     "the rows below are in doubt. Quote the whole cell, and double each quote in it"
                 ) from None
-            # Without commas to protect, people write quotes as they are: "Hello" she said.
+            # In TSV and one-column files, people write quotes literally: "Hello" she said.
             literal = header.separator in ("\t", _ONE_COLUMN)
             cells = taken[0][1].split(header.separator) if literal else None
         if header.separator == "\t" and len(taken) > 1 and not is_csv:
@@ -126,8 +134,11 @@ def _split_rows(
         yield taken[0][0], cells
 
 
-def _refuse_if_each_is_a_row(lines: list[tuple[int, str]], header: Header) -> None:
-    """Many programs write TSV without quoting, and stray quotes then swallow whole rows."""
+def _refuse_if_each_is_a_row(lines: list[tuple[int, str]], header: TableHeader) -> None:
+    """Stops the job if a quoted cell spans lines that each look like a complete row.
+
+    Many programs write TSV without quoting, and a stray quote would then merge several rows.
+    """
     if all(line.count("\t") == len(header.names) - 1 > 0 for _, line in lines):
         raise BatchError(
             f"lines {lines[0][0]} to {lines[-1][0]} may be one row with a quoted cell, or a row "
@@ -135,14 +146,14 @@ def _refuse_if_each_is_a_row(lines: list[tuple[int, str]], header: Header) -> No
         )
 
 
-def _repeats(header: Header, cells: list[str]) -> bool:
+def _is_repeated_header(header: TableHeader, cells: list[str]) -> bool:
     """Whether this is the header again, as in files that were joined."""
     return len(cells) == len(header.names) > 1 and all(
         field_name(cell) == name for cell, name in zip(cells, header.names, strict=True)
     )
 
 
-def _without_padding(cells: list[str]) -> list[str]:
+def _without_trailing_blanks(cells: list[str]) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells

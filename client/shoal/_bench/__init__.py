@@ -1,4 +1,4 @@
-"""`shoal bench`: load for OpenAI-style servers, and the figures that come of it."""
+"""`shoal bench`: generates load for OpenAI-style servers, and measures their speed."""
 
 
 class BenchError(Exception):

@@ -1,7 +1,8 @@
 """Sends one round of requests to one server, and times each token's arrival.
 
-The driver may share its cores with the server. So each client is a thread that sleeps in a socket
-read, only notes the time when it wakes, and parses nothing until the round is over.
+The driver may share CPU cores with the server, so it does as little as it can during a round. Each
+client is a thread that blocks on a socket and records the bytes and the time of each read. The
+responses are parsed after the round.
 """
 
 import json
@@ -17,12 +18,15 @@ from urllib.parse import urlsplit
 
 from shoal._bench import BenchError
 
-Body = dict[str, Any]
-_Reads = list[tuple[float, bytes]]  # what came, and how many seconds after its request
+RequestBody = dict[str, Any]
+# For each socket read: the seconds since the request began, and the bytes.
+_Reads = list[tuple[float, bytes]]
 
 
 @dataclass(frozen=True)
-class Server:
+class BenchTarget:
+    """A server to measure."""
+
     name: str
     url: str  # without /v1
     model: str | None
@@ -31,16 +35,19 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Answer:
+class TimedResponse:
+    """The timings and token counts of one streamed response."""
+
     arrivals: list[float]  # seconds from the request's start to each piece of text
     new_tokens: int
-    prompt_tokens: int | None  # if the server says
+    # None if the server does not report it.
+    prompt_tokens: int | None
 
 
-def parse_servers(
+def parse_targets(
     specs: Sequence[str], model: str | None, api_key: str | None, timeout: float
-) -> list[Server]:
-    """Each is [NAME=]URL, where a URL may be HOST:PORT or a port on this machine."""
+) -> list[BenchTarget]:
+    """Parses arguments of the form [NAME=]URL. A URL may be HOST:PORT, or a local port."""
     servers = []
     for spec in specs:
         name, _, address = spec.rpartition("=")
@@ -53,17 +60,17 @@ def parse_servers(
             valid = False
         if not valid:
             raise BenchError(f"{spec!r} is not a server: write 3000, or name=http://host:8000")
-        servers.append(Server(name or parts.netloc, url, model, api_key, timeout))
+        servers.append(BenchTarget(name or parts.netloc, url, model, api_key, timeout))
     if len({server.name for server in servers}) < len(servers):
         raise BenchError("two servers have the same name: tell them apart, as in a=3000 b=3000")
     return servers
 
 
-def with_model(server: Server) -> Server:
-    """Asks the server for its model's name, if none was given. Not every server can say."""
+def with_model(server: BenchTarget) -> BenchTarget:
+    """Fills in the model's name from /v1/models, if none was given and the server lists one."""
     if server.model:
         return server
-    with _exchange(server, "/v1/models", None) as response:
+    with _http_request(server, "/v1/models", None) as response:
         listing = response.read(2**20)
     try:
         return replace(server, model=str(json.loads(listing)["data"][0]["id"]))
@@ -71,8 +78,10 @@ def with_model(server: Server) -> Server:
         return server
 
 
-def run_round(server: Server, bodies: Sequence[Body], clients: int) -> tuple[float, list[Answer]]:
-    """The wall time, and the answers in the order of `bodies`."""
+def run_round(
+    server: BenchTarget, bodies: Sequence[RequestBody], clients: int
+) -> tuple[float, list[TimedResponse]]:
+    """Sends `bodies` from `clients` threads. Returns the wall time and the responses in order."""
     named = {"model": server.model} if server.model else {}
     pending = list(enumerate(json.dumps(body | named).encode() for body in bodies))[::-1]
     lock = threading.Lock()
@@ -101,11 +110,11 @@ def run_round(server: Server, bodies: Sequence[Body], clients: int) -> tuple[flo
         with lock:
             pending.clear()
     seconds = perf_counter() - started
-    return seconds, [_answer(server, streams[at], body) for at, body in enumerate(bodies)]
+    return seconds, [_parse_response(server, streams[at], body) for at, body in enumerate(bodies)]
 
 
 @contextmanager
-def _exchange(server: Server, route: str, payload: bytes | None) -> Iterator[HTTPResponse]:
+def _http_request(server: BenchTarget, route: str, payload: bytes | None) -> Iterator[HTTPResponse]:
     url = urlsplit(server.url)
     headers = {"Content-Type": "application/json", "Connection": "close"}
     if server.api_key:
@@ -125,9 +134,9 @@ def _exchange(server: Server, route: str, payload: bytes | None) -> Iterator[HTT
         ) from None
 
 
-def _stream(server: Server, payload: bytes) -> _Reads:
+def _stream(server: BenchTarget, payload: bytes) -> _Reads:
     started, reads = perf_counter(), []
-    with _exchange(server, "/v1/completions", payload) as response:
+    with _http_request(server, "/v1/completions", payload) as response:
         if response.status != 200:
             text = response.read(500).decode(errors="replace")
             raise BenchError(f"{server.name} answered {response.status} {response.reason}: {text}")
@@ -137,6 +146,7 @@ def _stream(server: Server, payload: bytes) -> _Reads:
 
 
 def _events(reads: _Reads) -> Iterator[tuple[float, Any]]:
+    """Parses the server-sent events, each with the time of the read that completed it."""
     rest = b""
     for seconds, data in reads:
         *lines, rest = (rest + data).split(b"\n")
@@ -146,7 +156,7 @@ def _events(reads: _Reads) -> Iterator[tuple[float, Any]]:
                 yield seconds, json.loads(value)
 
 
-def _answer(server: Server, reads: _Reads, body: Body) -> Answer:
+def _parse_response(server: BenchTarget, reads: _Reads, body: RequestBody) -> TimedResponse:
     arrivals, usage = [], dict[str, Any]()
     try:
         for seconds, event in _events(reads):
@@ -163,5 +173,5 @@ def _answer(server: Server, reads: _Reads, body: Body) -> Answer:
             f"{server.name} was asked for {body['max_tokens']} tokens, and its usage says "
             f"{counted}. A server must stream, honour ignore_eos and report usage to be measured"
         )
-    # Some servers close with an event that has a finish reason and no token.
-    return Answer(arrivals[:counted], counted, usage.get("prompt_tokens"))
+    # Some servers end with an event that has a finish reason but no token. Drop its time.
+    return TimedResponse(arrivals[:counted], counted, usage.get("prompt_tokens"))

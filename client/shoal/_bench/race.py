@@ -1,11 +1,11 @@
-"""Gives each server the same requests in turn, round by round, and reduces the timings."""
+"""Sends each server the same requests in turn, round by round, and summarises the timings."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from itertools import pairwise
 from statistics import median, quantiles
 
-from shoal._bench.driver import Answer, Body, Server, run_round, with_model
+from shoal._bench.driver import BenchTarget, RequestBody, TimedResponse, run_round, with_model
 from shoal._bench.workloads import WARM_UP, Workload
 
 _SPECIAL_TOKENS = 2  # a tokenizer may add this many to a prompt
@@ -13,20 +13,24 @@ _SPECIAL_TOKENS = 2  # a tokenizer may add this many to a prompt
 
 @dataclass(frozen=True)
 class Figures:
-    tokens_per_second: float  # generated, over wall time with prefill
+    """The throughput and latencies of one round. Latencies are medians unless marked p99."""
+
+    tokens_per_second: float  # generated tokens divided by wall time, prefill included
     first_token_ms: float
     first_token_p99_ms: float
-    gap_ms: float | None  # None if no answer had two tokens
+    gap_ms: float | None  # between consecutive tokens; None if no answer had two
     gap_p99_ms: float | None
     request_ms: float
 
 
 @dataclass(frozen=True)
-class Result:
+class WorkloadResult:
+    """Every round of one workload on one server."""
+
     workload: Workload
-    server: Server
+    server: BenchTarget
     rounds: list[Figures]
-    ratio: float  # the first server's speed over this one's: the median of the rounds' ratios
+    ratio: float  # the first server's throughput divided by this one's; the median over the rounds
 
     @property
     def median(self) -> Figures:
@@ -36,11 +40,11 @@ class Result:
 
 
 def race(
-    servers: Sequence[Server],
+    servers: Sequence[BenchTarget],
     workloads: Sequence[Workload],
     rounds: int,
     note: Callable[[str], None],
-) -> Iterator[Result]:
+) -> Iterator[WorkloadResult]:
     servers = [with_model(server) for server in servers]
     for server in servers:
         bodies = WARM_UP.bodies()
@@ -48,7 +52,7 @@ def race(
         if warning := _check_prompt_size(bodies[0], answers[0]):
             note(f"Warning: {server.name} {warning}")
     for workload in workloads:
-        measured: dict[Server, list[Figures]] = {server: [] for server in servers}
+        measured: dict[BenchTarget, list[Figures]] = {server: [] for server in servers}
         for number in range(1, rounds + 1):
             bodies = workload.bodies()
             for server in servers:
@@ -58,13 +62,13 @@ def race(
                     f"{workload.name} x{workload.clients}, round {number} of {rounds}: "
                     f"{server.name} {figures.tokens_per_second:,.1f} tokens/s"
                 )
-        for server, own in measured.items():
-            pairs = zip(measured[servers[0]], own, strict=True)
+        for server, own_rounds in measured.items():
+            pairs = zip(measured[servers[0]], own_rounds, strict=True)
             ratio = median(a.tokens_per_second / b.tokens_per_second for a, b in pairs)
-            yield Result(workload, server, own, ratio)
+            yield WorkloadResult(workload, server, own_rounds, ratio)
 
 
-def summarise(seconds: float, answers: Sequence[Answer]) -> Figures:
+def summarise(seconds: float, answers: Sequence[TimedResponse]) -> Figures:
     firsts = [1e3 * answer.arrivals[0] for answer in answers]
     gaps = [1e3 * (b - a) for answer in answers for a, b in pairwise(answer.arrivals)]
     return Figures(
@@ -81,8 +85,9 @@ def _p99(values: list[float]) -> float:
     return quantiles(values, n=100, method="inclusive")[-1] if len(values) > 1 else values[0]
 
 
-def _check_prompt_size(body: Body, answer: Answer) -> str | None:
-    meant = len(body["prompt"].split())
-    if answer.prompt_tokens is None or 0 <= answer.prompt_tokens - meant <= _SPECIAL_TOKENS:
+def _check_prompt_size(body: RequestBody, answer: TimedResponse) -> str | None:
+    """A warning if the server's tokenizer does not make one token of each word."""
+    words = len(body["prompt"].split())
+    if answer.prompt_tokens is None or 0 <= answer.prompt_tokens - words <= _SPECIAL_TOKENS:
         return None
-    return f"made {answer.prompt_tokens} tokens of {meant} words, so prompt sizes are not as stated"
+    return f"made {answer.prompt_tokens} tokens of {words} words, so prompt sizes are not as stated"

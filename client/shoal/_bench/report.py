@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shoal._bench.race import Result
+from shoal._bench.race import WorkloadResult
 
 _COLUMNS = {
     "tokens_per_second": "tokens/s",
@@ -21,7 +21,7 @@ _COLUMNS = {
 }
 
 
-def print_table(results: Sequence[Result]) -> None:
+def print_table(results: Sequence[WorkloadResult]) -> None:
     racing = len({result.server for result in results}) > 1
     table = Table("workload", "server", box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
     for title in ("clients", *_COLUMNS.values(), *["ratio"] * racing):
@@ -35,11 +35,11 @@ def print_table(results: Sequence[Result]) -> None:
             *("-" if figure is None else f"{figure:.1f}" for figure in figures),
             *[f"{result.ratio:.2f}"] * racing,
         )
-    # Wide enough that no figure is ever cut to fit a terminal.
+    # A fixed, generous width stops rich from truncating figures to fit the terminal.
     Console(width=200, markup=False, emoji=False, highlight=False).print(table)
 
 
-def to_json(results: Sequence[Result]) -> dict[str, Any]:
+def to_json(results: Sequence[WorkloadResult]) -> dict[str, Any]:
     return {
         "version": 1,
         "results": [
@@ -57,8 +57,11 @@ def to_json(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def draw(results: Sequence[Result], path: Path) -> None:
-    """One line for each server and workload, with a point for each number of clients."""
+def draw(results: Sequence[WorkloadResult], path: Path) -> None:
+    """Plots throughput against latency, with a line for each server and workload.
+
+    Each point on a line is one number of clients.
+    """
     from matplotlib.figure import Figure
 
     lines = defaultdict(list)

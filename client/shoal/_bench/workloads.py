@@ -1,10 +1,11 @@
-"""What is sent. A workload has the same lengths in every round, and new words."""
+"""The requests to send. A workload has the same lengths in every round, but new random words."""
 
 import random
 from dataclasses import dataclass
 from typing import Any
 
-# After a space, each of these is one token in any common vocabulary: no tokenizer is needed.
+# With a leading space, each of these words is one token in any common vocabulary. So a prompt of a
+# given length can be built without a tokenizer.
 _COMMON_WORDS = """
     about after again against air all also always animal answer area around back base because been
     before begin being best better between big black body book both boy build call came car care
@@ -34,14 +35,14 @@ class Workload:
     name: str
     clients: int
     requests: int
-    prompt_tokens: tuple[int, int]  # least and most, after the shared ones
+    prompt_tokens: tuple[int, int]  # minimum and maximum, not counting `shared_tokens`
     new_tokens: tuple[int, int]
-    shared_tokens: int = 0
+    shared_tokens: int = 0  # the length of a prefix that all the requests of a round share
     temperature: float = 0.0
     top_p: float | None = None
 
     def bodies(self) -> list[dict[str, Any]]:
-        """One round's requests. No earlier round can have left their prefixes in a cache."""
+        """One round's requests. The words are random, so no prefix cache holds them yet."""
         sizes = random.Random(0)
         prefix = _words(self.shared_tokens)
         common = {

@@ -1,1 +1,1 @@
-"""One module for each command. None imports anything heavy before it runs."""
+"""The commands. Each imports heavy libraries only when it runs, so that `--help` is quick."""

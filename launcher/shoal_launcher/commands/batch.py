@@ -21,7 +21,7 @@ from shoal_launcher.commands.client_options import (
 from shoal_launcher.errors import LaunchError
 
 if TYPE_CHECKING:
-    from shoal._batch.job import Job
+    from shoal._batch.job import BatchJob
 
 _ROWS_FAILED, _UNFINISHED, _INTERRUPTED = 1, 3, 130
 _LOG_SECONDS = 30
@@ -36,12 +36,12 @@ _LOG_SECONDS = 30
     "-o",
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The JSON Lines file to write, or to go on with.",
+    help="The JSON Lines file to write, or to resume.",
 )
 @click.option(
     "--format",
     type=click.Choice(["text", "jsonl", "json", "csv", "tsv"], case_sensitive=False),
-    help="The input's form.  [default: by its name and content]",
+    help="The input's format.  [default: detected from its name and content]",
 )
 @click.option("--column", metavar="NAME", help="The column or field that holds the prompt.")
 @click.option("--id-column", metavar="NAME", help="The column or field that holds the id.")
@@ -49,11 +49,13 @@ _LOG_SECONDS = 30
     "--ignore-column",
     metavar="NAME",
     multiple=True,
-    help="A column or field that only looks like a parameter. Repeatable.",
+    help="A column or field to ignore although it has a parameter's name. Repeatable.",
 )
-@click.option("--encoding", metavar="NAME", help="The input's, if not UTF-8 or UTF-16.")
+@click.option("--encoding", metavar="NAME", help="The input's encoding, if not UTF-8 or UTF-16.")
 @click.option("--model-id", help="Start a private server for this model, in place of --server.")
-@click.option("--serve-args", metavar="FLAGS", help="More flags for it, like '--num-shard 2'.")
+@click.option(
+    "--serve-args", metavar="FLAGS", help="More flags for that server, like '--num-shard 2'."
+)
 @chat_option
 @system_option
 @remote_options
@@ -67,7 +69,7 @@ def batch(
     system: str | None,
     remote: Remote,
     parameters: dict[str, Any],
-    **reading: Any,
+    **input_options: Any,
 ) -> None:
     """Answer every prompt in a file, resumably.
 
@@ -78,15 +80,17 @@ def batch(
     """
     from shoal._batch import BatchError
     from shoal._batch.inputs import InputOptions, read_rows
-    from shoal._batch.job import Settings, open_job
+    from shoal._batch.job import JobSettings, open_job
 
     serve = _serve_arguments(model_id, serve_args, remote)
     if str(output) == "-":
         raise click.UsageError("--output must be a file, which a job needs in order to resume")
-    settings = Settings(parameters=parameters, chat=as_chat, system=system)
+    settings = JobSettings(parameters=parameters, chat=as_chat, system=system)
     try:
         with (
-            read_rows(None if source == "-" else Path(source), InputOptions(**reading)) as rows,
+            read_rows(
+                None if source == "-" else Path(source), InputOptions(**input_options)
+            ) as rows,
             open_job(rows, settings, output) as job,
         ):
             for text in rows.notes:
@@ -110,6 +114,7 @@ def batch(
 
 
 def _serve_arguments(model_id: str | None, flags: str | None, remote: Remote) -> list[str] | None:
+    """The arguments of the private server that --model-id asks for, or None without that flag."""
     if model_id is None:
         if flags:
             raise click.UsageError("--serve-args needs --model-id")
@@ -124,6 +129,7 @@ def _serve_arguments(model_id: str | None, flags: str | None, remote: Remote) ->
 
 @contextmanager
 def _server(serve: list[str] | None, remote: Remote) -> Iterator[Remote]:
+    """Yields the server to call: `remote`, or a private one started with the arguments `serve`."""
     if serve is None:
         yield remote
         return
@@ -134,7 +140,8 @@ def _server(serve: list[str] | None, remote: Remote) -> Iterator[Remote]:
         yield Remote(addresses.grpc)
 
 
-def _run(job: "Job", total: int, remote: Remote) -> None:
+def _run(job: "BatchJob", total: int, remote: Remote) -> None:
+    """Runs the job, with a progress bar on a terminal and periodic progress lines elsewhere."""
     from rich import progress
     from rich.console import Console
 
@@ -152,7 +159,7 @@ def _run(job: "Job", total: int, remote: Remote) -> None:
         disable=not console.is_terminal,
     )
     task = bar.add_task("", total=total, completed=job.tally.rows)
-    meter = _Meter(job)
+    meter = _SpeedMeter(job)
     logged = meter.started
 
     def on_progress() -> None:
@@ -169,10 +176,10 @@ def _run(job: "Job", total: int, remote: Remote) -> None:
         note(f"Ran {meter.rows:,} rows in {monotonic() - meter.started:,.1f} s: {meter.rates()}.")
 
 
-class _Meter:
-    """The speed of this run, without the rows that earlier ones did."""
+class _SpeedMeter:
+    """Measures the speed of this run, leaving out the rows that earlier runs finished."""
 
-    def __init__(self, job: "Job") -> None:
+    def __init__(self, job: "BatchJob") -> None:
         self._job = job
         self._rows_before, self._tokens_before = job.tally.rows, job.tally.generated_tokens
         self.started = monotonic()
@@ -190,7 +197,7 @@ class _Meter:
         return f"{self.rows / seconds:,.1f} rows/s, {tokens / seconds:,.0f} tokens/s"
 
 
-def _summarise(job: "Job", total: int, output: Path) -> None:
+def _summarise(job: "BatchJob", total: int, output: Path) -> None:
     tally = job.tally
     if not job.complete:
         if tally.rows:

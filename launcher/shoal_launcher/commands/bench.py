@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from shoal._bench.workloads import Workload
 
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-_PICTURES = (".png", ".svg", ".pdf")
-_MOST_CLIENTS = 4096
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_CLIENTS = 4096
 
 
-def _span(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+def _parse_range(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
     if text is None:
         return None
     match = re.fullmatch(r"([1-9][0-9]{0,6})(?:-([1-9][0-9]{0,6}))?", text)
@@ -29,8 +29,10 @@ def _span(_context: click.Context, _option: click.Parameter, text: str | None) -
     return int(match[1]), int(match[2] or match[1])
 
 
-def _counts(_context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
-    clients = click.IntRange(1, _MOST_CLIENTS)
+def _parse_client_counts(
+    _context: click.Context, option: click.Parameter, text: str | None
+) -> list[int]:
+    clients = click.IntRange(1, _MAX_CLIENTS)
     return [clients(part, option) for part in text.split(",")] if text else []
 
 
@@ -41,11 +43,27 @@ def _counts(_context: click.Context, option: click.Parameter, text: str | None) 
     metavar="NAMES",
     help="Some of single,chat,long,prefix.  [default: all four, or chat if a size is given]",
 )
-@click.option("--concurrency", metavar="N,...", callback=_counts, help="Clients at once.")
-@click.option("--requests", type=click.IntRange(min=1), help="In each round.")
-@click.option("--prompt-tokens", metavar="N[-M]", callback=_span, help="Each request's own.")
-@click.option("--new-tokens", metavar="N[-M]", callback=_span, help="Generated for each request.")
-@click.option("--shared-tokens", type=click.IntRange(min=0), help="A prefix common to a round.")
+@click.option(
+    "--concurrency", metavar="N,...", callback=_parse_client_counts, help="Concurrent clients."
+)
+@click.option("--requests", type=click.IntRange(min=1), help="Requests in each round.")
+@click.option(
+    "--prompt-tokens",
+    metavar="N[-M]",
+    callback=_parse_range,
+    help="Prompt tokens in each request, after any shared prefix.",
+)
+@click.option(
+    "--new-tokens",
+    metavar="N[-M]",
+    callback=_parse_range,
+    help="Tokens to generate for each request.",
+)
+@click.option(
+    "--shared-tokens",
+    type=click.IntRange(min=0),
+    help="Tokens in a prefix that all the requests of a round share.",
+)
 @click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
 @click.option("--model", help="The model's name in requests.  [default: each server's first]")
 @api_key_option
@@ -54,7 +72,7 @@ def _counts(_context: click.Context, option: click.Parameter, text: str | None) 
     type=click.FloatRange(0, 86_400, min_open=True),
     default=300,
     show_default=True,
-    help="Seconds of silence after which a server is given up.",
+    help="Stop with an error if a server sends nothing for this many seconds.",
 )
 @click.option("--json", "json_path", type=_NEW_FILE, help="Write the figures of every round here.")
 @click.option("--plot", type=_NEW_FILE, help="Draw throughput against latency: .png, .svg or .pdf.")
@@ -74,23 +92,25 @@ def bench(
 
     Streams /v1/completions from any OpenAI-style server that honours ignore_eos. A URL may be just
     a port on this machine; the default is 3000. Several servers take turns, round by round, and
-    "ratio" is the first one's speed over each other's.
+    "ratio" is the first server's throughput divided by that of the server in the row.
     """
     from shoal._bench import BenchError, report
-    from shoal._bench.driver import parse_servers
+    from shoal._bench.driver import parse_targets
     from shoal._bench.race import race
 
     _check_outputs(json_path, plot)
-    chosen = _choose(workloads, concurrency, {k: v for k, v in sizes.items() if v is not None})
+    chosen = _choose_workloads(
+        workloads, concurrency, {k: v for k, v in sizes.items() if v is not None}
+    )
     results = []
     try:
-        rivals = parse_servers(servers or ("3000",), model, api_key, timeout)
-        for result in race(rivals, chosen, rounds, note):
+        targets = parse_targets(servers or ("3000",), model, api_key, timeout)
+        for result in race(targets, chosen, rounds, note):
             results.append(result)
     except BenchError as error:
         raise click.ClickException(str(error)) from None
     finally:
-        if results:  # what was measured outlives a later failure
+        if results:  # report the finished workloads even if a later one failed
             report.print_table(results)
             if json_path:
                 json_path.write_text(json.dumps(report.to_json(results), indent=2) + "\n")
@@ -99,16 +119,23 @@ def bench(
 
 
 def _check_outputs(json_path: Path | None, plot: Path | None) -> None:
+    """Refuses an unusable --json or --plot before any time is spent on measuring."""
     for path in filter(None, (json_path, plot)):
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise click.UsageError(f"cannot write {path}: its folder is missing or read-only")
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise click.UsageError(f"--plot is {plot}: it must end in {', '.join(_PICTURES)}")
+    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise click.UsageError(f"--plot is {plot}: it must end in {', '.join(_PLOT_SUFFIXES)}")
     if plot and importlib.util.find_spec("matplotlib") is None:
         raise click.UsageError("--plot needs matplotlib: install Shoal with its [plot] extra")
 
 
-def _choose(names: str | None, concurrency: list[int], sizes: dict[str, Any]) -> list["Workload"]:
+def _choose_workloads(
+    names: str | None, concurrency: list[int], sizes: dict[str, Any]
+) -> list["Workload"]:
+    """The named workloads with `sizes` applied, once for each number of clients.
+
+    A workload that differs from its standard definition gets a star after its name.
+    """
     from shoal._bench.workloads import WORKLOADS
 
     default = "chat" if sizes or concurrency else ",".join(WORKLOADS)

@@ -47,9 +47,9 @@ def generate(
         raise click.UsageError('give a prompt, as in: shoal generate "Once upon a time"')
     if prompt is None or prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
-    messages = [*_opening(system), {"role": "user", "content": prompt}]
+    messages = [*_system_messages(system), {"role": "user", "content": prompt}]
     with remote.connect() as client:
-        _answer(client, messages if as_chat or system else prompt, parameters, [])
+        _print_answer(client, messages if as_chat or system else prompt, parameters, [])
 
 
 @click.command()
@@ -65,16 +65,18 @@ def chat(system: str | None, remote: Remote, parameters: dict[str, Any]) -> None
 
     with remote.connect() as client:
         info = client.info()
-        room = parameters.get("max_new_tokens", info.max_total_tokens // 4)
-        longest = max(1, min(info.max_input_tokens, info.max_total_tokens - room))
-        parameters.setdefault("truncate", longest)
+        answer_tokens = parameters.get("max_new_tokens", info.max_total_tokens // 4)
+        max_prompt_tokens = max(
+            1, min(info.max_input_tokens, info.max_total_tokens - answer_tokens)
+        )
+        parameters.setdefault("truncate", max_prompt_tokens)
         note(f"Talking to {info.model_id}.\n{_CHAT_HELP}")
-        messages = _opening(system)
+        messages = _system_messages(system)
         for line in _typed_lines():
             if line == "/exit":
                 break
             if line == "/clear":
-                messages = _opening(system)
+                messages = _system_messages(system)
                 note("Forgotten.")
             elif re.fullmatch(r"/\w+", line):
                 note(_CHAT_HELP)
@@ -82,7 +84,7 @@ def chat(system: str | None, remote: Remote, parameters: dict[str, Any]) -> None
                 asked, pieces = [*messages, {"role": "user", "content": line}], list[str]()
                 try:
                     with contextlib.suppress(KeyboardInterrupt):
-                        _answer(client, asked, parameters, pieces)
+                        _print_answer(client, asked, parameters, pieces)
                     messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
                 except (InvalidRequestError, GenerationError, OverloadedError) as error:
                     if not sys.stdin.isatty():
@@ -90,7 +92,7 @@ def chat(system: str | None, remote: Remote, parameters: dict[str, Any]) -> None
                     click.echo(f"Error: {error}", err=True)
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _system_messages(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
 
 
@@ -110,10 +112,14 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _answer(
+def _print_answer(
     client: "Client", prompt: "Prompt", parameters: dict[str, Any], pieces: list[str]
 ) -> None:
-    """Prints the answer as it comes. `pieces` holds what was printed, even after an interrupt."""
+    """Streams the answer to standard output.
+
+    Each piece of text is also appended to `pieces`, so that the caller keeps a partial answer after
+    Ctrl-C.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     on_terminal, response = sys.stdout.isatty(), None

@@ -1,4 +1,7 @@
-"""The flags of the commands that call a server. Importing this must stay cheap."""
+"""The flags shared by the commands that call a server.
+
+`--help` imports this module, so it must not import the client or gRPC at the top level.
+"""
 
 import functools
 import json
@@ -30,6 +33,8 @@ chat_option = click.option(
 
 @dataclass(frozen=True)
 class Remote:
+    """The address and credentials of the server that a command calls."""
+
     server: str | None
     api_key: str | None = None
     tls: bool = False
@@ -37,7 +42,7 @@ class Remote:
 
     @contextmanager
     def connect(self) -> Iterator["Client"]:
-        """An error of the client's that leaves the block ends the command with one line."""
+        """Yields a client. A ShoalError in the block ends the command with a one-line message."""
         from shoal import AuthenticationError, Client, ShoalError
 
         try:
@@ -54,7 +59,7 @@ class Remote:
 
 
 def remote_options(command: Callback) -> Callback:
-    """Gives the command `remote: Remote`."""
+    """Adds the connection flags, and passes their values to the command as `remote`."""
 
     @click.option(
         "--server",
@@ -62,7 +67,9 @@ def remote_options(command: Callback) -> Callback:
         help="The server's gRPC address.  [env var: SHOAL_SERVER; default: 127.0.0.1:3001]",
     )
     @api_key_option
-    @click.option("--tls", is_flag=True, help="Use TLS, trusting the public authorities.")
+    @click.option(
+        "--tls", is_flag=True, help="Use TLS, trusting the public certificate authorities."
+    )
     @click.option("--tls-ca", type=EXISTING_FILE, help="Use TLS, trusting this PEM file.")
     @functools.wraps(command)
     def gather(
@@ -87,26 +94,28 @@ def _flag_type(named: NamedParameter) -> Any:
 
 
 def _generation_flags(max_new_tokens: int | None) -> dict[str, dict[str, Any]]:
+    """The arguments of `click.option` for each flag, by the client's keyword for it."""
     count = click.IntRange(min=1)
     return {
         "max_new_tokens": {
             "type": count,
             "default": max_new_tokens,
             "show_default": True if max_new_tokens else "as many as fit",
-            "help": "The longest answer.",
+            "help": "The most tokens to generate.",
         },
         **{
             name: {"type": _flag_type(named), "help": named.description}
             for name, named in NAMED_PARAMETERS.items()
             if named.has_flag
         },
+        # Replaces the table's entry: the API also accepts 0, which selects greedy decoding.
         "temperature": {
             "type": click.FloatRange(min=0),
             "help": "Divides the logits. 0 is greedy.",
         },
         "seed": {"type": click.IntRange(0, 2**64 - 1), "help": "Makes sampling repeatable."},
         "stop": {"multiple": True, "help": "End the answer at this text. Repeatable."},
-        "ignore_eos": {"is_flag": True, "help": "Go on past the model's end of text."},
+        "ignore_eos": {"is_flag": True, "help": "Keep generating after an end-of-sequence token."},
         "truncate": {"type": count, "help": "Keep only this many of the prompt's last tokens."},
         "json_schema": {
             "type": EXISTING_FILE,
@@ -119,7 +128,11 @@ def _generation_flags(max_new_tokens: int | None) -> dict[str, dict[str, Any]]:
 
 
 def generation_options(max_new_tokens: int | None) -> Callable[[Callback], Callback]:
-    """Gives the command `parameters`: the client's keyword arguments for the flags that are set."""
+    """Adds the generation flags, and passes their values to the command as `parameters`.
+
+    `parameters` holds the client's keyword arguments for the flags that are set. `max_new_tokens`
+    is the default of the flag of that name.
+    """
     flags = _generation_flags(max_new_tokens)
 
     def decorate(command: Callback) -> Callback:
@@ -149,5 +162,5 @@ def _flag(name: str) -> str:
 
 
 def note(text: str) -> None:
-    """Standard output is for answers alone."""
+    """Prints a remark to standard error, because standard output carries only answers."""
     click.secho(text, err=True, dim=True)

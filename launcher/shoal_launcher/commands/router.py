@@ -1,4 +1,4 @@
-"""`shoal router`."""
+"""`shoal router`: builds the router's config from the settings, and runs it."""
 
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.models.resolve import resolve_model
@@ -12,7 +12,7 @@ from shoal_router.errors import RouterError
 
 
 def router_config(settings: Settings) -> RouterConfig:
-    settings = checks.settle(settings)
+    settings = checks.validate_and_complete(settings)
     if not settings.shards:
         raise LaunchError("give each shard's address with --shard HOST:PORT, or use `shoal serve`")
     for address in settings.shards:
@@ -22,20 +22,21 @@ def router_config(settings: Settings) -> RouterConfig:
 
 
 def _run(settings: Settings) -> None:
-    """Run the router alone, for shards that were started apart.
+    """Run only the router, for shards that were started separately.
 
-    It waits for every --shard, in any order, and opens its ports once they are warm.
+    It waits for every --shard, in any order, and opens its ports once they have warmed up.
     """
     with lifetime.process(settings, "router", expected=(RouterError,)) as parent:
-        lifetime.on_stop_signals(lambda _: lifetime.leave(0))  # until the router takes over
+        # This handler lasts until the router installs its own, which drains open requests.
+        lifetime.on_stop_signals(lambda _: lifetime.exit_now(0))
         config = router_config(settings)
 
         def on_ready(http_port: int, grpc_port: int) -> None:
-            if not parent.tell("ready", http_port=http_port, grpc_port=grpc_port):
+            if not parent.send("ready", http_port=http_port, grpc_port=grpc_port):
                 announce.ready(config, http_port, grpc_port)
 
         def on_shard_failure(rank: int, reason: str) -> bool:
-            parent.tell("shard_failed", rank=rank, reason=reason)
+            parent.send("shard_failed", rank=rank, reason=reason)
             return settings.max_shard_restarts > 0
 
         from shoal_router.server import serve

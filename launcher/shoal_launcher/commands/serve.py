@@ -1,4 +1,4 @@
-"""`shoal serve` and `text-generation-launcher`, which differ in where they listen by default."""
+"""`shoal serve` and `text-generation-launcher`, which differ only in the default --hostname."""
 
 import logging
 import os
@@ -22,12 +22,13 @@ def serve_command(name: str, default_hostname: str) -> SettingsCommand:
         Fetches the model, then starts a router and the shards, and watches them.
         """
         with lifetime.process(settings, "launcher") as parent:
-            lifetime.on_stop_signals(lambda _: lifetime.leave(0))  # until there are children
+            # This handler lasts until the supervisor installs its own, which stops the children.
+            lifetime.on_stop_signals(lambda _: lifetime.exit_now(0))
             settings = _prepare(settings, default_hostname)
 
             def on_ready(http_port: int, grpc_port: int) -> None:
                 announce.ready(settings, http_port, grpc_port)
-                parent.tell("ready", http_port=http_port, grpc_port=grpc_port)
+                parent.send("ready", http_port=http_port, grpc_port=grpc_port)
 
             Supervisor(settings, on_ready).run()
             logger.info("Stopped")
@@ -36,11 +37,14 @@ def serve_command(name: str, default_hostname: str) -> SettingsCommand:
 
 
 def _prepare(settings: Settings, default_hostname: str) -> Settings:
-    """Decides everything once for all the children, with the quickest refusals first."""
+    """Validates the settings, picks the device and finds the model, once for all the children.
+
+    The quick checks come first, so that a bad flag is reported before any download.
+    """
     machine = devices.inspect_machine()
     if settings.env:
         announce.environment(settings, machine)
-    settings = checks.settle(settings, default_hostname)
+    settings = checks.validate_and_complete(settings, default_hostname)
     assignment = devices.assign(settings, machine, os.environ)
     checks.require_free_ports(settings)
     for notice in filter(None, [*checks.notices(settings, os.environ), assignment.notice]):
@@ -51,7 +55,10 @@ def _prepare(settings: Settings, default_hostname: str) -> Settings:
     adapters = resolve_adapters(settings)
     logger.info(
         "Found %s in %.1f s; starting a router and %d %s shard%s",
-        *(settings.model_id, announce.seconds_since_start(), settings.world_size),
-        *(settings.device, "s" * (settings.world_size > 1)),
+        settings.model_id,
+        announce.seconds_since_start(),
+        settings.world_size,
+        settings.device,
+        "s" * (settings.world_size > 1),
     )
     return replace(settings, lora_adapters=tuple(f"{id}={path}" for id, path in adapters.items()))

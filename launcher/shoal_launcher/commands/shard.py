@@ -1,4 +1,4 @@
-"""`shoal shard`."""
+"""`shoal shard`: builds one shard's config from the settings, and runs it."""
 
 import ipaddress
 import os
@@ -16,7 +16,7 @@ from shoal_shard.config import ShardConfig, StartupError
 
 
 def shard_config(settings: Settings, environ: Mapping[str, str]) -> ShardConfig:
-    settings = checks.settle(settings)
+    settings = checks.validate_and_complete(settings)
     if settings.rank >= settings.world_size:
         raise LaunchError(
             f"--rank {settings.rank} is not below --world-size, {settings.world_size}: "
@@ -25,6 +25,7 @@ def shard_config(settings: Settings, environ: Mapping[str, str]) -> ShardConfig:
     local_rank = settings.rank if settings.local_rank is None else settings.local_rank
     listen = _with_port(settings.listen, settings.shard_port + local_rank)
     checks.require_shard_address("--listen", listen, settings)
+    # Local rank r uses GPU r, so this host must be able to run at least r + 1 shards.
     ranks_so_far = replace(settings, num_shard=local_rank + 1)
     device = devices.assign(ranks_so_far, devices.inspect_machine(), environ).device
     return config_from(
@@ -40,6 +41,7 @@ def shard_config(settings: Settings, environ: Mapping[str, str]) -> ShardConfig:
 
 
 def _with_port(address: str, port: int) -> str:
+    """Appends the port, unless the address already has one or is a Unix socket."""
     try:
         return f"[{ipaddress.IPv6Address(address.strip('[]'))}]:{port}"
     except ValueError:
@@ -47,7 +49,8 @@ def _with_port(address: str, port: int) -> str:
 
 
 def _rendezvous(settings: Settings, environ: Mapping[str, str]) -> str:
-    if "TORCHELASTIC_RUN_ID" in environ:  # torchrun holds the meeting place itself
+    """The torch.distributed URL through which the ranks find each other."""
+    if "TORCHELASTIC_RUN_ID" in environ:  # torchrun hosts the rendezvous store itself
         return "env://"
     return f"tcp://{_with_port(settings.master_addr, settings.master_port)}"
 
@@ -55,15 +58,16 @@ def _rendezvous(settings: Settings, environ: Mapping[str, str]) -> str:
 def _run(settings: Settings) -> None:
     """Run one shard, by hand or under torchrun.
 
-    It meets the other ranks, loads its slice of the model, and waits for `shoal router`.
+    It connects to the other ranks, loads its slice of the model, and waits for `shoal router`.
     """
     with lifetime.process(settings, "shard", settings.rank, expected=(StartupError,)) as parent:
-        lifetime.on_stop_signals(lambda _: lifetime.leave(0))  # until the shard takes over
+        # This handler lasts until the shard installs its own.
+        lifetime.on_stop_signals(lambda _: lifetime.exit_now(0))
         config = shard_config(settings, os.environ)
 
         from shoal_shard.server import serve
 
-        parent.tell("imported")
+        parent.send("imported")
         serve(config)
 
 

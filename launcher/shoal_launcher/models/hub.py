@@ -1,4 +1,4 @@
-"""Downloads the files that a repository's layout needs, and no others."""
+"""Downloads from the Hugging Face Hub only the files that a repository's layout names."""
 
 import logging
 import os
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 
 class Repository:
+    """A model or an adapter on the Hub, at one revision."""
+
     def __init__(
         self, name: str, revision: str | None, layout: RepositoryLayout, settings: Settings
     ) -> None:
@@ -38,19 +40,23 @@ class Repository:
         self._cache = settings.huggingface_hub_cache
         # huggingface_hub itself reads HF_TOKEN, HUGGING_FACE_HUB_TOKEN and a saved login.
         self._token = None if os.environ.get("HF_TOKEN") else os.environ.get("HF_API_TOKEN") or None
-        logging.getLogger("huggingface_hub").handlers.clear()  # it would log past our format
+        # The library's own handler would bypass our log format.
+        logging.getLogger("huggingface_hub").handlers.clear()
         if logs.wants_json(settings):
             disable_progress_bars()
 
     def fetch(self, check: Callable[[dict[str, Any]], None]) -> Snapshot:
-        """The latest files at the revision, or the cached ones if the Hub does not answer."""
+        """Downloads the revision's latest files, or falls back to the cache if that fails.
+
+        `check` is given the config before any weights are downloaded, and may raise to refuse it.
+        """
         try:
             info = huggingface_hub.model_info(
                 self._name, revision=self._revision, token=self._token, timeout=LOOKUP_SECONDS
             )
         except (errors.HFValidationError, errors.RevisionNotFoundError) as error:
             raise LaunchError(self._explain(error)) from None
-        except Exception as error:  # the network's errors differ between the library's versions
+        except Exception as error:  # the types of network errors vary with the library's version
             return self._from_cache(error, check)
 
         names = [file.rfilename for file in info.siblings or []]
@@ -63,8 +69,9 @@ class Repository:
             check(read_json(config))
             if entry:
                 self._download(weight_files(config.parent, entry), info.sha)
-            # Asking by the revision's name records its commit, for a start without the Hub. That
-            # comes last, so that a broken download leaves the earlier commit in use.
+            # Downloading by the revision's name makes the cache record which commit that name
+            # means, which an offline start needs. It is done last, so that after a failed download
+            # the name still points to the previous, complete commit.
             if self._cached(self._layout.config, self._revision) != config:
                 self._file(self._layout.config, self._revision)
         except LaunchError:
@@ -74,6 +81,7 @@ class Repository:
         return Snapshot(config.parent, config.parent.name, info.pipeline_tag)
 
     def _weights_entry(self, names: Sequence[str]) -> str | None:
+        """The weight file or index to use. Raises if the repository lacks a required file."""
         layout = self._layout
         entry = next((name for name in layout.weights if name in names), None)
         if layout.config not in names or (layout.weights and entry is None):
@@ -88,7 +96,10 @@ class Repository:
         return Path(path) if isinstance(path, str) else None
 
     def _download(self, names: Sequence[str], sha: str | None) -> None:
-        """File by file, because snapshot_download lists them again, with no timeout."""
+        """Downloads the files that are not cached.
+
+        snapshot_download is avoided because it lists the repository again, with no timeout.
+        """
         if missing := [name for name in names if not self._cached(name, sha)]:
             more = f" and {len(missing) - 1} more" if missing[1:] else ""
             logger.info("Downloading %s%s from %s", missing[0], more, self._name)
@@ -102,6 +113,7 @@ class Repository:
         return Path(path)
 
     def _from_cache(self, error: Exception, check: Callable[[dict[str, Any]], None]) -> Snapshot:
+        """Uses the cached files after the Hub failed with `error`. Raises if any is missing."""
         config = self._cached(self._layout.config, self._revision)
         if config is None:
             raise LaunchError(self._explain(error))
@@ -117,6 +129,7 @@ class Repository:
         return Snapshot(folder, folder.name)
 
     def _explain(self, error: Exception) -> str:
+        """A message for the user, chosen by the error's type or HTTP status."""
         what = f"{self._layout.kind} {self._name}"
         if isinstance(error, errors.LocalEntryNotFoundError | errors.GatedRepoError):
             causes = (error, error.__cause__)

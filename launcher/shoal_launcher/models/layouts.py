@@ -12,16 +12,20 @@ from shoal_launcher.errors import LaunchError
 
 @dataclass(frozen=True)
 class RepositoryLayout:
-    """The files of one kind of repository, as patterns."""
+    """The files that Shoal reads from one kind of repository: a model or an adapter."""
 
-    kind: str
-    config: str
-    extras: Sequence[str]
-    weights: Sequence[str]  # the first of these that exists; an index stands for the files it names
+    kind: str  # what error messages call it
+    config: str  # the name of the JSON config, which must exist
+    extras: Sequence[str]  # glob patterns of optional files
+    # Names of weight files, best first. Only the first that exists is used; if that is an index, so
+    # are the files that it lists.
+    weights: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The local folder of a model or adapter, with its commit and task if it is from the Hub."""
+
     path: Path
     sha: str | None = None
     pipeline_tag: str | None = None
@@ -68,7 +72,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def matching(names: Collection[str], patterns: Sequence[str]) -> list[str]:
-    """Unlike fnmatch's, these wildcards stay within one folder."""
+    """The names that match any pattern. Unlike in fnmatch, a wildcard does not match `/`."""
     return [
         name
         for name in names
@@ -77,6 +81,7 @@ def matching(names: Collection[str], patterns: Sequence[str]) -> list[str]:
 
 
 def weight_files(folder: Path, entry: str) -> list[str]:
+    """The files that hold the weights: `entry` itself, or those it lists if it is an index."""
     if not entry.endswith(".index.json"):
         return [entry]
     return sorted(set(read_json(folder / entry).get("weight_map", {}).values()))

@@ -29,7 +29,11 @@ def _check_heads(config: dict[str, Any], settings: Settings) -> None:
 
 
 def resolve_model(settings: Settings, *, weights: bool = True) -> Settings:
-    """Fills in the model's path. Too many shards are refused before any weights are fetched."""
+    """Returns the settings with the model's path filled in, downloading the model if necessary.
+
+    The shard count is checked against the model's attention heads before any weights are
+    downloaded. The router passes `weights=False`, since it needs only the config and tokenizer.
+    """
     if settings.model_path:
         return settings
     layout = MODEL
@@ -68,6 +72,7 @@ def _resolve(
     settings: Settings,
     check: Callable[[dict[str, Any]], None],
 ) -> Snapshot:
+    """Finds `source` as a folder, or else on the Hub. `check` may raise to refuse its config."""
     folder = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises on ~unknown)
     if source and os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises on a name too long)
         if not (folder / layout.config).exists():
@@ -79,6 +84,7 @@ def _resolve(
     if source.startswith(("/", ".", "~")):
         raise LaunchError(f"{layout.kind} {source} is not a folder: give the folder or a Hub id")
 
-    from shoal_launcher.models.hub import Repository  # 0.3 s of imports that a folder does without
+    # Imported here because huggingface_hub is slow to import, and a local folder does not need it.
+    from shoal_launcher.models.hub import Repository
 
     return Repository(source, revision, layout, settings).fetch(check)

@@ -1,4 +1,4 @@
-"""What a person starting the server reads: where it listens, and what it runs on."""
+"""The launcher's start-up log lines: where the server listens, and what it runs on."""
 
 import json
 import logging
@@ -27,12 +27,15 @@ def seconds_since_start() -> float:
 
 
 def ready(settings: Settings | RouterConfig, http_port: int, grpc_port: int) -> None:
+    """Logs the server's addresses, and a curl command to try it with."""
     host = _bracketed(settings.hostname)
     scheme = "https" if settings.tls_cert else "http"
     http, grpc = f"{scheme}://{host}:{http_port}", f"{host}:{grpc_port}"
     logger.info(
         "Ready in %.1f s: HTTP on %s, gRPC on %s",
-        *(seconds_since_start(), http, grpc),
+        seconds_since_start(),
+        http,
+        grpc,
         extra={"http_port": http_port, "grpc_port": grpc_port},
     )
     reachable = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
@@ -40,7 +43,11 @@ def ready(settings: Settings | RouterConfig, http_port: int, grpc_port: int) -> 
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     logger.info(
         "Try: curl %s://%s:%d/generate%s -H 'Content-Type: application/json' -d '%s'",
-        *(scheme, reachable, http_port, key, json.dumps(body)),
+        scheme,
+        reachable,
+        http_port,
+        key,
+        json.dumps(body),
     )
 
 
@@ -49,7 +56,7 @@ def _bracketed(host: str) -> str:
 
 
 def environment(settings: Settings, machine: Machine) -> None:
-    """What a bug report needs. Secrets are left out."""
+    """Logs the versions, hardware and settings that a bug report needs, without secrets."""
     logger.info("Python %s on %s", sys.version.split()[0], platform.platform())
     logger.info("Libraries: %s", ", ".join(f"{name} {_version(name)}" for name in _LIBRARIES))
     memory = psutil.virtual_memory().total / 2**30

@@ -1,7 +1,9 @@
-"""A `shoal` command run as a child process, seen from its parent (see `lifetime.py`).
+"""Runs a `shoal` command as a child process. `lifetime.py` is the child's side of this.
 
-Everything that a child says arrives on one queue, and its `exited` event comes last. It has its
-own process group, so that Ctrl-C reaches the parent alone and a kill takes its helpers too.
+The child sends messages to its parent over a socket pair, one JSON line each. They arrive on one
+queue as events, and the child's `exited` event always comes last. Each child has its own process
+group, so that Ctrl-C reaches only the parent, and so that any processes that the child started can
+be killed when it exits.
 """
 
 import contextlib
@@ -27,13 +29,18 @@ STDERR_LINES_KEPT = 20
 
 @dataclass(frozen=True)
 class ChildEvent:
+    """A child's message or exit. The supervisor's `signal` and `timeout` events have no child."""
+
     kind: str
     child: "Child | None" = None
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
 def shoal_command() -> list[str]:
-    """The installed script where there is one, so that `ps` shows `shoal shard --rank 0`."""
+    """The command line that runs `shoal`.
+
+    The installed script is preferred, so that `ps` shows `shoal shard --rank 0`.
+    """
     script = Path(sysconfig.get_path("scripts"), "shoal")
     if script.is_file():
         return [sys.executable, str(script)]
@@ -50,24 +57,28 @@ class Child:
         stdout: IO[Any] | None = None,
         on_stderr: Callable[[str], None] | None = None,
     ) -> None:
-        """Without `stdout` or `on_stderr`, that stream is shared with this process."""
-        self.reason: str | None = None  # why it gave up, if it said
+        """Starts the process.
+
+        `on_stderr` is called with each line of its stderr. Without `stdout` or `on_stderr`, the
+        child inherits that stream from this process.
+        """
+        self.reason: str | None = None  # the fatal error that it reported, if any
         self.stderr_tail: deque[str] = deque(maxlen=STDERR_LINES_KEPT)
         self._events = events
         self._exited = threading.Event()
-        line, far_end = socket.socketpair()
-        with far_end:
+        parent_end, child_end = socket.socketpair()
+        with child_end:
             self._process = subprocess.Popen(
                 command,
-                env={**environ, SOCKET_VARIABLE: str(far_end.fileno())},
-                pass_fds=[far_end.fileno()],
+                env={**environ, SOCKET_VARIABLE: str(child_end.fileno())},
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=subprocess.PIPE if on_stderr else None,
                 errors="backslashreplace",
                 process_group=0,
             )
-        readers = [_start(self._read_line, line)]
+        readers = [_start(self._read_messages, parent_end)]
         if on_stderr:
             readers.append(_start(self._read_stderr, self._process.stderr, on_stderr))
         _start(self._reap, readers)
@@ -82,7 +93,7 @@ class Child:
         return self._process.returncode
 
     def ending(self) -> str:
-        """How it ended, to follow its name in a sentence."""
+        """How it ended, as a phrase to put after its name: "exited with status 1"."""
         if self.reason:
             return f"failed: {self.reason}"
         if self.status == -signal.SIGKILL:
@@ -97,13 +108,13 @@ class Child:
                 os.kill(self.pid, number)
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether it has exited, and all that it said has been read."""
+        """Waits until it has exited and its messages have been read. False on a timeout."""
         return self._exited.wait(timeout)
 
-    def _read_line(self, line: socket.socket) -> None:
-        with line, line.makefile("rb") as messages:
+    def _read_messages(self, connection: socket.socket) -> None:
+        with connection, connection.makefile("rb") as messages:
             for message in messages:
-                if not message.endswith(b"\n"):  # killed as it spoke
+                if not message.endswith(b"\n"):  # it was killed in the middle of a message
                     break
                 kind, details = json.loads(message)
                 if kind == "gave_up":
@@ -118,6 +129,7 @@ class Child:
                 on_stderr(text)
 
     def _reap(self, readers: Sequence[threading.Thread]) -> None:
+        """Waits for the exit, kills the rest of its process group, and queues `exited`."""
         self._process.wait()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)

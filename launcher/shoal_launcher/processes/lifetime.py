@@ -1,6 +1,7 @@
-"""A command's process from start to exit, and its end of the line to a parent (see `child.py`).
+"""Runs a command as a whole process: its logging, its exit status and its socket to a parent.
 
-A process with a parent never outlives it: the line closes however the parent dies.
+`child.py` is the parent's side of that socket. A child never outlives its parent: the kernel closes
+the socket however the parent dies, and the child exits as soon as it sees that.
 """
 
 import contextlib
@@ -27,40 +28,48 @@ logger = logging.getLogger(__name__)
 
 
 class Parent:
-    """Whoever started this process as a `Child`. A shell is no such parent, and hears nothing."""
+    """The connection to the process that started this one as a `Child`.
+
+    A process started in any other way, from a shell for example, has no such connection.
+    """
 
     def __init__(self) -> None:
         descriptor = os.environ.pop(SOCKET_VARIABLE, None)
         self._folder = os.environ.pop(FOLDER_VARIABLE, None)
-        self._line = socket.socket(fileno=int(descriptor)) if descriptor else None
-        if self._line:
-            self._line.set_inheritable(False)
-            _thaw_when_parent_dies()
-            threading.Thread(target=self._watch, args=[self._line], daemon=True).start()
+        self._socket = socket.socket(fileno=int(descriptor)) if descriptor else None
+        if self._socket:
+            self._socket.set_inheritable(False)
+            _resume_when_parent_dies()
+            threading.Thread(target=self._watch_for_close, args=[self._socket], daemon=True).start()
 
-    def tell(self, kind: str, **details: Any) -> bool:
-        """Returns whether there is a parent to hear it."""
-        if self._line is None:
+    def send(self, kind: str, **details: Any) -> bool:
+        """Sends a message to the parent. Returns False if there is no parent."""
+        if self._socket is None:
             return False
         try:
-            self._line.sendall(json.dumps([kind, details]).encode() + b"\n")
+            self._socket.sendall(json.dumps([kind, details]).encode() + b"\n")
         except OSError:
-            self._follow()
+            self._exit_as_orphan()
         return True
 
-    def _watch(self, line: socket.socket) -> None:
+    def _watch_for_close(self, connection: socket.socket) -> None:
+        """The parent never writes to the socket, so the read returns only when it closes."""
         with contextlib.suppress(OSError):
-            line.recv(1)
-        self._follow()
+            connection.recv(1)
+        self._exit_as_orphan()
 
-    def _follow(self) -> NoReturn:
+    def _exit_as_orphan(self) -> NoReturn:
+        """Removes the folder of sockets, which the dead parent no longer can, and exits."""
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
         os._exit(1)
 
 
-def _thaw_when_parent_dies() -> None:
-    """A stopped process cannot see its line close."""
+def _resume_when_parent_dies() -> None:
+    """Asks Linux for SIGCONT when the parent dies.
+
+    A process suspended by SIGSTOP could not otherwise see the socket close, and would never exit.
+    """
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, ctypes.c_ulong(signal.SIGCONT))
@@ -73,7 +82,11 @@ def process(
     rank: int | None = None,
     expected: tuple[type[Exception], ...] = (),
 ) -> Iterator[Parent]:
-    """Runs the body as the whole of this process. An expected error ends it with a single line."""
+    """Sets up logging, runs the `with` block, and then exits the process.
+
+    A LaunchError or an `expected` error is reported in one line: to the parent if there is one, and
+    otherwise in the log. Any other error is logged with its traceback.
+    """
     parent = Parent()
     status = 1
     expected = (LaunchError, *expected)
@@ -82,7 +95,7 @@ def process(
         yield parent
         status = 0
     except expected as error:
-        if not parent.tell("gave_up", reason=str(error)):
+        if not parent.send("gave_up", reason=str(error)):
             logger.critical("%s", error)
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else 1
@@ -90,12 +103,15 @@ def process(
         status = 130
     except Exception as error:
         logger.exception("Unexpected error")
-        parent.tell("gave_up", reason=f"{type(error).__name__}: {error}")
-    leave(status)
+        parent.send("gave_up", reason=f"{type(error).__name__}: {error}")
+    exit_now(status)
 
 
-def leave(status: int) -> NoReturn:
-    """Exits now. Tearing down torch takes a second, and a stuck thread would hold it for ever."""
+def exit_now(status: int) -> NoReturn:
+    """Flushes the output and exits, skipping the interpreter's shutdown.
+
+    That shutdown takes a second once torch is loaded, and never ends if a thread is stuck.
+    """
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, RuntimeError):
             stream.flush()
@@ -103,7 +119,7 @@ def leave(status: int) -> NoReturn:
 
 
 def on_stop_signals(handler: Callable[[int], None]) -> None:
-    """SIGINT, SIGTERM and, unless nohup has switched it off, SIGHUP."""
+    """Calls `handler` on SIGINT, SIGTERM and SIGHUP. Under nohup, SIGHUP stays ignored."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)

@@ -1,4 +1,4 @@
-"""A private server for the length of a `with` block."""
+"""Runs a private server on loopback for the duration of a `with` block."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from shoal_launcher.errors import LaunchError
 from shoal_launcher.processes.child import Child, ChildEvent, shoal_command
 
 FREE_LOOPBACK_PORTS = ("--hostname", "127.0.0.1", "--port", "0", "--grpc-port", "0")
+# Not inherited, because the caller connects to the private server with no key and no TLS.
 _PUBLIC_SERVER_VARIABLES = ("API_KEY", "SHOAL_TLS_CERT", "SHOAL_TLS_KEY")
 
 
@@ -25,7 +26,7 @@ class Addresses:
 def local_server(arguments: Sequence[str]) -> Iterator[Addresses]:
     """Runs `shoal serve ARGUMENTS` on free loopback ports, with its warnings on stderr.
 
-    Raises LaunchError if it cannot start. It stops with the block, or with this process.
+    Raises LaunchError if it cannot start. It stops when the block ends or this process dies.
     """
     command = [*shoal_command(), "serve", "-g", "0", *arguments, *FREE_LOOPBACK_PORTS]
     environ = {k: v for k, v in os.environ.items() if k not in _PUBLIC_SERVER_VARIABLES}

@@ -1,4 +1,4 @@
-"""The processes of one server, and the private folder in which they find each other."""
+"""The router and shard processes of one server, and the private folder for their sockets."""
 
 import contextlib
 import logging
@@ -22,9 +22,9 @@ from shoal_launcher.settings.declarations import Settings
 from shoal_launcher.settings.flags import Role
 from shoal_launcher.settings.options import child_arguments, child_environment
 
-# A socket's whole path must fit in about 104 bytes.
-LONGEST_PREFIX = 80
-# A killed process can linger in the kernel, in a GPU driver for one.
+# The whole path of a Unix socket must fit in about 104 bytes.
+MAX_PREFIX_BYTES = 80
+# How long to wait after SIGKILL. A process can take a while to die, in a GPU driver for example.
 KILL_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 
 def make_private_folder(prefix: Path | None) -> Path:
     prefix = (prefix or _default_prefix()).absolute()
-    if len(os.fsencode(prefix)) > LONGEST_PREFIX:
-        raise LaunchError(f"--shard-uds-path {prefix} is over {LONGEST_PREFIX} bytes: shorten it")
+    if len(os.fsencode(prefix)) > MAX_PREFIX_BYTES:
+        raise LaunchError(f"--shard-uds-path {prefix} is over {MAX_PREFIX_BYTES} bytes: shorten it")
     try:
         return Path(tempfile.mkdtemp(prefix=f"{prefix.name}-", dir=prefix.parent))
     except OSError as error:
@@ -44,15 +44,20 @@ def make_private_folder(prefix: Path | None) -> Path:
 
 
 def _default_prefix() -> Path:
-    with contextlib.suppress(FileNotFoundError):  # nothing is writable, as the caller will report
+    # gettempdir raises if no folder is writable. make_private_folder will then report that.
+    with contextlib.suppress(FileNotFoundError):
         prefix = Path(tempfile.gettempdir(), "shoal")
-        if len(os.fsencode(prefix)) <= LONGEST_PREFIX:
+        if len(os.fsencode(prefix)) <= MAX_PREFIX_BYTES:
             return prefix
     return Path("/tmp/shoal")
 
 
 class ServerProcesses:
-    """Entering starts everything at once, so that imports overlap. Leaving leaves nothing."""
+    """A context manager for the router and the shards.
+
+    Entering starts them all at once, so that their slow imports overlap. Exiting kills any that
+    still run, and removes the folder.
+    """
 
     router: Child
 
@@ -83,6 +88,7 @@ class ServerProcesses:
         return [self.router, *self.shards]
 
     def start_shards(self) -> None:
+        """Starts every rank, with a new rendezvous file so that no stale state is read."""
         self._generation += 1
         rendezvous = f"file://{self._folder}/rendezvous-{self._generation}"
         self.shards = []
@@ -99,7 +105,9 @@ class ServerProcesses:
 
     def _spawn(self, role: Role, settings: Settings, rank: int | None = None) -> Child:
         name = "router" if rank is None else "shard"
-        command = [*shoal_command(), name, *([] if rank is None else ["--rank", str(rank)])]
+        command = [*shoal_command(), name]
+        if rank is not None:
+            command += ["--rank", str(rank)]
         return Child(
             command + child_arguments(settings, role),
             child_environment(settings, role) | {FOLDER_VARIABLE: str(self._folder)},
@@ -110,21 +118,25 @@ class ServerProcesses:
     def _name(self, child: Child) -> str:
         return "the router" if child is self.router else f"shard rank {self.shards.index(child)}"
 
-    def _show_stderr(self, child: Child) -> None:
+    def _log_stderr_tail(self, child: Child) -> None:
         if child.stderr_tail:
             detail = "\n".join(child.stderr_tail.copy())
             logger.error("The stderr of %s ends:", self._name(child), extra={"detail": detail})
 
-    def post_mortem(self, child: Child) -> str:
-        """One line on how a child ended. If it gave no reason, the end of its stderr is logged."""
+    def explain_exit(self, child: Child) -> str:
+        """Says in one line how a child ended. Logs the end of its stderr if it gave no reason."""
         if child.reason is None:
-            self._show_stderr(child)
+            self._log_stderr_tail(child)
         elif child is self.router:
             return child.reason
         return f"{self._name(child)} {child.ending()}"
 
-    def stragglers(self, imported: Collection[Child]) -> str:
-        """Who is holding up the start: those furthest behind, for whom the rest are waiting."""
+    def explain_slow_start(self, imported: Collection[Child]) -> str:
+        """Names the children that are holding up the start, and logs the end of their stderr.
+
+        Those at the earliest stage are named, since the others are waiting for them. `imported`
+        holds the shards that have finished their imports.
+        """
         stages = {
             "still frozen": [child for child in self.children if _is_frozen(child)],
             "still starting": [shard for shard in self.shards if shard not in imported],
@@ -137,7 +149,7 @@ class ServerProcesses:
         }
         stage, late = next((stage, late) for stage, late in stages.items() if late)
         for child in late:
-            self._show_stderr(child)
+            self._log_stderr_tail(child)
         return f"{' and '.join(map(self._name, late))} {'were' if late[1:] else 'was'} {stage}"
 
 

@@ -1,4 +1,4 @@
-"""Rules that span several settings: what is refused, what is implied, and what is only noted."""
+"""Checks that involve several settings, defaults that depend on others, and warnings."""
 
 import ipaddress
 import logging
@@ -16,8 +16,10 @@ from shoal_launcher.settings.options import DEFAULTS, changed
 logger = logging.getLogger(__name__)
 
 
-def settle(settings: Settings, default_hostname: str = DEFAULTS.hostname) -> Settings:
-    """Refuses what cannot work, and fills in the settings that others imply."""
+def validate_and_complete(
+    settings: Settings, default_hostname: str = DEFAULTS.hostname
+) -> Settings:
+    """Raises LaunchError for invalid settings, and fills in the defaults that depend on others."""
     for refusal in _refusals(settings):
         raise LaunchError(refusal)
     if settings.rope_scaling or settings.rope_factor:
@@ -54,16 +56,16 @@ def _refusals(s: Settings) -> Iterator[str]:
     if (s.shard_tls_cert is None) != (s.shard_tls_key is None):
         yield "--shard-tls-cert and --shard-tls-key go together: give both"
     for flag, secret in (("--api-key", s.api_key), ("--shard-secret", s.shard_secret)):
-        if secret is not None and not _fits_header(secret):
+        if secret is not None and not _is_valid_header_value(secret):
             yield f"{flag} must be printable ASCII, not empty, with no space or newline at its ends"
 
 
-def _fits_header(text: str) -> bool:
+def _is_valid_header_value(text: str) -> bool:
     return bool(text) and text.isascii() and text.isprintable() and text == text.strip()
 
 
 def notices(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
-    """A line for each thing given to the launcher that has no effect."""
+    """A warning for each flag or variable that was given to the launcher but has no effect."""
     for setting, _ in changed(settings, Role.LAUNCHER):
         if setting.flag.ignored:
             yield f"{setting.name} is ignored: {setting.flag.ignored}"
@@ -73,7 +75,11 @@ def notices(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
 
 
 def _listening_address(hostname: str, default: str) -> str:
-    """Containers set HOSTNAME to their own name, which says nothing about where to listen."""
+    """The IP address to listen on. A host name other than localhost means the default.
+
+    Containers and shells set HOSTNAME to the machine's name, which is no request to listen there,
+    so that case gets no warning.
+    """
     if hostname.lower() == "localhost":
         return "127.0.0.1"
     try:
@@ -98,7 +104,7 @@ def require_shard_address(flag: str, address: str, settings: Settings) -> None:
 
 
 def require_free_ports(settings: Settings) -> None:
-    """The router opens its ports last, and nobody wants to load a model to learn of this."""
+    """Reports a busy port at once, before any time is spent on downloading or loading a model."""
     family = socket.AF_INET6 if ":" in settings.hostname else socket.AF_INET
     for flag, port in (("--port", settings.port), ("--grpc-port", settings.grpc_port)):
         try:

@@ -1,7 +1,8 @@
 """Every setting, declared once.
 
-Flags, environment variables, `--help`, docs/flags.md, the children's arguments and the router's
-and shard's configs all derive from these fields. A class is a section, headed by its docstring.
+Flags, environment variables, `--help`, docs/flags.md, the children's arguments and the router's and
+shard's configs all derive from these fields. Each class is a section of the help, and its docstring
+is the section's title.
 """
 
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from shoal_launcher.settings.flags import (
 from shoal_launcher.settings.tgi import TgiSettings
 from shoal_shard.config import BACKENDS
 
+# Which commands take a flag. `shoal serve` also takes those marked ROUTER or SHARDS, and forwards
+# them; a bare Role.ROUTER or Role.SHARD is for that command alone.
 LAUNCHER = Role.LAUNCHER
 ROUTER = Role.LAUNCHER | Role.ROUTER
 SHARDS = Role.LAUNCHER | Role.SHARD
@@ -48,23 +51,24 @@ class ModelSettings:
     )] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     revision: Annotated[str | None, Flag(
         ALL, TEXT, "A branch, tag or commit on the Hub.",
-        variables=("REVISION", "HF_MODEL_REVISION"), unset="main",
+        variables=("REVISION", "HF_MODEL_REVISION"), default_text="main",
     )] = None
     dtype: Annotated[str | None, Flag(
         SHARDS, Choice(["float16", "bfloat16", "float32"]), "The type that weights are kept in.",
-        unset="the checkpoint's",
+        default_text="the checkpoint's",
     )] = None
     quantize: Annotated[str | None, Flag(
         SHARDS, TEXT, "int8 quantises the weights while loading. TGI's formats are refused.",
         metavar="int8", variables=("QUANTIZE", "HF_MODEL_QUANTIZE"),
     )] = None
     rope_scaling: Annotated[str | None, Flag(
-        SHARDS, Choice(["linear", "dynamic"]), "Stretch rotary positions to a longer context.",
-        unset="linear with --rope-factor, else the model's",
+        SHARDS, Choice(["linear", "dynamic"]),
+        "Scale rotary positions (RoPE) for a longer context.",
+        default_text="linear with --rope-factor, else the model's",
     )] = None
     rope_factor: Annotated[float | None, Flag(
-        SHARDS, Number(min=1), "How far to stretch them.",
-        unset="1 with --rope-scaling, else the model's",
+        SHARDS, Number(min=1), "The factor by which RoPE scaling extends the context.",
+        default_text="1 with --rope-scaling, else the model's",
     )] = None
     lora_adapters: Annotated[tuple[str, ...], Flag(
         SHARDS, ListOf(TEXT), "PEFT adapters to load, each as ID, ID@REVISION or ID=FOLDER.",
@@ -77,10 +81,10 @@ class ModelSettings:
         ROUTER, FILE, "A tokenizer_config.json to use in place of the model's.",
     )] = None
     chat_template: Annotated[Path | None, Flag(
-        ROUTER, FILE, "A Jinja chat template to use in place of the model's.", own=True,
+        ROUTER, FILE, "A Jinja chat template to use in place of the model's.", shoal_only=True,
     )] = None
     huggingface_hub_cache: Annotated[Path | None, Flag(
-        ALL, FOLDER, "Where downloads are kept.", unset="$HF_HOME/hub",
+        ALL, FOLDER, "Where downloads are kept.", default_text="$HF_HOME/hub",
     )] = None
     weights_cache_override: Annotated[Path | None, Flag(
         ALL, FOLDER, "A folder with the whole model, to read in place of downloading it.",
@@ -90,10 +94,10 @@ class ModelSettings:
         CHILDREN, FOLDER, "Where the launcher found the model.", hidden=True, variables=(),
     )] = None
     model_sha: Annotated[str | None, Flag(
-        CHILDREN, TEXT, "Its commit on the Hub.", hidden=True, variables=(),
+        CHILDREN, TEXT, "The model's commit on the Hub.", hidden=True, variables=(),
     )] = None
     model_pipeline_tag: Annotated[str | None, Flag(
-        Role.ROUTER, TEXT, "Its task on the Hub.", hidden=True, variables=(),
+        Role.ROUTER, TEXT, "The model's task on the Hub.", hidden=True, variables=(),
     )] = None
 
 
@@ -102,31 +106,33 @@ class HardwareSettings:
     """Hardware"""
 
     device: Annotated[str, Flag(
-        SHARDS, Choice(["auto", "cpu", "cuda"]), "Where to compute; auto takes GPUs if it can.",
-        own=True,
+        SHARDS, Choice(["auto", "cpu", "cuda"]), "Where to compute; auto uses GPUs if it can.",
+        shoal_only=True,
     )] = "auto"
     num_shard: Annotated[int | None, Flag(
         LAUNCHER, POSITIVE, "How many processes share the model; at most its attention heads.",
-        variables=("NUM_SHARD", "SM_NUM_GPUS"), unset="the visible GPUs, or 1",
+        variables=("NUM_SHARD", "SM_NUM_GPUS"), default_text="the visible GPUs, or 1",
     )] = None
     sharded: Annotated[str | None, Flag(
         LAUNCHER, Choice(["true", "false"], case_sensitive=False),
-        "true insists on two shards or more; false means one, unless --num-shard is given.",
+        "true requires two shards or more; false means one, unless --num-shard is given.",
     )] = None
     backend: Annotated[str, Flag(
         SHARDS, Choice(["auto", *BACKENDS]),
-        "The kernels: auto takes the device's own, and reference is plain torch.", own=True,
+        "The kernels to use: auto picks those for the device, and reference is plain torch.",
+        shoal_only=True,
     )] = "auto"
     threads: Annotated[int | None, Flag(
-        SHARDS, POSITIVE, "CPU threads for each shard.", unset="the cores, divided among shards",
-        own=True,
+        SHARDS, POSITIVE, "CPU threads for each shard.",
+        default_text="the cores, divided among shards",
+        shoal_only=True,
     )] = None
     cuda_memory_fraction: Annotated[float, Flag(
         SHARDS, FRACTION, "The share of each GPU's memory to use.",
     )] = 1.0
     cuda_graphs: Annotated[tuple[int, ...], Flag(
         SHARDS, ListOf(COUNT),
-        "Tokens in the steps to capture as CUDA graphs; sizes up to 512 are added. 0 for none.",
+        "Step sizes, in tokens, to capture as CUDA graphs; sizes up to 512 are added. 0 for none.",
     )] = (1, 2, 4, 8, 16, 32)
 
 
@@ -135,27 +141,27 @@ class BatchSettings:
     """Batching"""
 
     max_concurrent_requests: Annotated[int, Flag(
-        ROUTER, POSITIVE, "Requests running or queued; one more gets a 429.",
+        ROUTER, POSITIVE, "Request slots, running or queued; further requests get a 429.",
     )] = 128
     max_batch_prefill_tokens: Annotated[int | None, Flag(
         ROUTER, POSITIVE, "Prompt tokens in one step; longer prompts go in chunks.",
-        unset="from measured step times",
+        default_text="from measured step times",
     )] = None
     max_batch_total_tokens: Annotated[int | None, Flag(
-        ROUTER, POSITIVE, "The size of the KV cache, in tokens.", unset="from free memory",
+        ROUTER, POSITIVE, "The size of the KV cache, in tokens.", default_text="from free memory",
     )] = None
     max_batch_size: Annotated[int | None, Flag(
-        ROUTER, POSITIVE, "Sequences running at once.", unset="--max-concurrent-requests",
+        ROUTER, POSITIVE, "Sequences running at once.", default_text="--max-concurrent-requests",
     )] = None
     prefix_caching: Annotated[bool, Flag(
-        ROUTER, bool, "Reuse the KV cache of prompts that begin alike.",
+        ROUTER, bool, "Reuse the KV cache of prompts that share a prefix.",
     )] = True
     speculate: Annotated[int, Flag(
-        ROUTER, COUNT, "Tokens to guess ahead in each step, from n-grams. Output is unchanged.",
+        ROUTER, COUNT, "Tokens to draft from n-grams in each step. Output is unchanged.",
     )] = 0
     steps_in_flight: Annotated[int | None, Flag(
-        ROUTER, Choice([1, 2]), "2 sends a step before the last has answered.",
-        unset="2 on GPUs, 1 on CPUs", own=True,
+        ROUTER, Choice([1, 2]), "2 sends the next step before the previous one has returned.",
+        default_text="2 on GPUs, 1 on CPUs", shoal_only=True,
     )] = None
 
 
@@ -164,19 +170,25 @@ class RequestSettings:
     """Requests"""
 
     max_input_tokens: Annotated[int | None, Flag(
-        ROUTER, POSITIVE, "The longest prompt.", unset="--max-total-tokens less 1",
+        ROUTER, POSITIVE, "The longest prompt.", default_text="--max-total-tokens less 1",
     )] = None
     max_total_tokens: Annotated[int | None, Flag(
         ROUTER, POSITIVE, "The longest prompt and output together.",
-        unset="the model's context, or the KV cache if smaller",
+        default_text="the model's context, or the KV cache if smaller",
     )] = None
     max_best_of: Annotated[int, Flag(ROUTER, POSITIVE, "The largest best_of.")] = 2
-    max_stop_sequences: Annotated[int, Flag(ROUTER, COUNT, "Stop strings in one request.")] = 4
+    max_stop_sequences: Annotated[int, Flag(
+        ROUTER, COUNT, "The most stop strings in one request.",
+    )] = 4
     max_top_n_tokens: Annotated[int, Flag(
         ROUTER, COUNT, "The largest top_n_tokens or top_logprobs.",
     )] = 5
-    max_client_batch_size: Annotated[int, Flag(ROUTER, POSITIVE, "Prompts in one call.")] = 4096
-    payload_limit: Annotated[int, Flag(ROUTER, POSITIVE, "Bytes in one request.")] = 2_000_000
+    max_client_batch_size: Annotated[int, Flag(
+        ROUTER, POSITIVE, "The most prompts in one call.",
+    )] = 4096
+    payload_limit: Annotated[int, Flag(
+        ROUTER, POSITIVE, "The most bytes in one request.",
+    )] = 2_000_000
     validation_workers: Annotated[int, Flag(
         ROUTER, POSITIVE, "Threads that tokenise prompts and compile grammars.",
     )] = 2
@@ -187,7 +199,7 @@ class RequestSettings:
         SHARDS, FRACTION, "The share of the vocabulary that the watermark favours.",
     )] = 0.5
     watermark_delta: Annotated[float, Flag(
-        SHARDS, Number(min=0), "What the watermark adds to those logits.",
+        SHARDS, Number(min=0), "What the watermark adds to the logits of the favoured tokens.",
     )] = 2.0
 
 
@@ -200,21 +212,23 @@ class NetworkSettings:
     )] = "127.0.0.1"
     port: Annotated[int, Flag(ROUTER, PORT, "The HTTP port; 0 picks one.", short="-p")] = 3000
     grpc_port: Annotated[int | None, Flag(
-        ROUTER, PORT, "The gRPC port; 0 picks one.", unset="--port plus 1", own=True,
+        ROUTER, PORT, "The gRPC port; 0 picks one.", default_text="--port plus 1", shoal_only=True,
     )] = None
     api_key: Annotated[str | None, Flag(
         ROUTER, TEXT, "A bearer token that every call which does work must carry.", secret=True,
     )] = None
     tls_cert: Annotated[Path | None, Flag(
-        ROUTER, FILE, "A PEM certificate chain: serve HTTP and gRPC over TLS.", own=True,
+        ROUTER, FILE, "A PEM certificate chain: serve HTTP and gRPC over TLS.", shoal_only=True,
     )] = None
-    tls_key: Annotated[Path | None, Flag(ROUTER, FILE, "Its private key.", own=True)] = None
+    tls_key: Annotated[Path | None, Flag(
+        ROUTER, FILE, "The private key for --tls-cert.", shoal_only=True,
+    )] = None
     cors_allow_origin: Annotated[tuple[str, ...], Flag(
-        ROUTER, ListOf(TEXT), "The origins that browsers may call from.", unset="any",
+        ROUTER, ListOf(TEXT), "The origins that browsers may call from.", default_text="any",
     )] = ()
     shard_uds_path: Annotated[Path | None, Flag(
-        LAUNCHER, FOLDER, "How the path of the private folder for shard sockets begins.",
-        metavar="PREFIX", unset="$TMPDIR/shoal",
+        LAUNCHER, FOLDER, "The path prefix of the private folder for shard sockets.",
+        metavar="PREFIX", default_text="$TMPDIR/shoal",
     )] = None
 
 
@@ -223,19 +237,20 @@ class FailureSettings:
     """Failure and shutdown"""
 
     startup_timeout: Annotated[float, Flag(
-        ALL, SECONDS, "Seconds for shards to load, meet and warm up. Downloads do not count.",
-        own=True,
+        ALL, SECONDS, "Seconds for shards to load, connect and warm up. Downloads do not count.",
+        shoal_only=True,
     )] = 900
     shard_timeout: Annotated[float, Flag(
-        ROUTER, SECONDS, "Seconds of silence after which a shard has failed.", own=True,
+        ROUTER, SECONDS, "Seconds of silence after which a shard has failed.", shoal_only=True,
     )] = 10
     step_timeout: Annotated[float | None, Flag(
-        ROUTER, SECONDS, "Seconds after which a step is stuck.", unset="from warm-up timings",
-        own=True,
+        ROUTER, SECONDS, "Seconds after which a step is stuck.",
+        default_text="from warm-up timings",
+        shoal_only=True,
     )] = None
     max_shard_restarts: Annotated[int, Flag(
         ROUTER, COUNT, "How many times failed shards are replaced while open requests wait.",
-        own=True,
+        shoal_only=True,
     )] = 0
     graceful_termination_timeout: Annotated[float, Flag(
         ROUTER, Number(min=0, max=1_000_000), "Seconds for open requests to finish on SIGTERM.",
@@ -271,32 +286,35 @@ class HostSettings:
 
     shards: Annotated[tuple[str, ...], Flag(
         Role.ROUTER, ListOf(TEXT), "Every shard's address, in any order: HOST:PORT or unix:PATH.",
-        name="shard", own=True,
+        name="shard", shoal_only=True,
     )] = ()
     shard_secret: Annotated[str | None, Flag(
         CHILDREN, TEXT, "A secret shared by the router and its shards. Required over TCP.",
-        secret=True, own=True,
+        secret=True, shoal_only=True,
     )] = None
     shard_tls_ca: Annotated[Path | None, Flag(
-        Role.ROUTER, FILE, "The PEM authority that signed the shards' certificates: call over TLS.",
-        own=True,
+        Role.ROUTER, FILE, "A PEM certificate authority to trust: call the shards over TLS.",
+        shoal_only=True,
     )] = None
     shard_tls_cert: Annotated[Path | None, Flag(
-        Role.SHARD, FILE, "A PEM certificate chain: answer the router over TLS.", own=True,
+        Role.SHARD, FILE, "A PEM certificate chain: answer the router over TLS.", shoal_only=True,
     )] = None
     shard_tls_key: Annotated[Path | None, Flag(
-        Role.SHARD, FILE, "Its private key.", own=True,
+        Role.SHARD, FILE, "The private key for --shard-tls-cert.", shoal_only=True,
     )] = None
     listen: Annotated[str, Flag(
-        Role.SHARD, TEXT, "Where to wait for the router: HOST, HOST:PORT or unix:PATH.", own=True,
+        Role.SHARD, TEXT, "Where to wait for the router: HOST, HOST:PORT or unix:PATH.",
+        shoal_only=True,
     )] = "0.0.0.0"
     shard_port: Annotated[int, Flag(
-        Role.SHARD, PORT, "Where --listen names no port, it is this plus the local rank.", own=True,
+        Role.SHARD, PORT, "If --listen names no port, the shard uses this plus its local rank.",
+        shoal_only=True,
     )] = 3100
     rank: Annotated[int, Flag(Role.SHARD, COUNT, "This shard's number, from 0.")] = 0
-    world_size: Annotated[int, Flag(Role.SHARD, POSITIVE, "The shards on all hosts.")] = 1
+    world_size: Annotated[int, Flag(Role.SHARD, POSITIVE, "The number of shards on all hosts.")] = 1
     local_rank: Annotated[int | None, Flag(
-        Role.SHARD, COUNT, "Its number on this host, which picks its GPU and port.", unset="--rank",
+        Role.SHARD, COUNT, "This shard's number on its host, which picks its GPU and port.",
+        default_text="--rank",
     )] = None
     master_addr: Annotated[str, Flag(
         SHARDS, TEXT, "The host of rank 0, where shards meet. The launcher's have no need of it.",
@@ -306,8 +324,9 @@ class HostSettings:
         SHARDS, PORT, "The port where they meet.", ignored=_FILE_RENDEZVOUS,
     )] = 29500
     rendezvous: Annotated[str | None, Flag(
-        Role.SHARD, TEXT, "Meet at this torch.distributed URL instead, such as file:///PATH.",
-        own=True,
+        Role.SHARD, TEXT,
+        "A torch.distributed URL, such as file:///PATH, to use in place of --master-addr.",
+        shoal_only=True,
     )] = None
 
 
@@ -326,4 +345,4 @@ class Settings(
     HostSettings,
     TgiSettings,
 ):
-    """All of them. Those that a command does not take keep their defaults."""
+    """All the settings. Those that a command does not take keep their defaults."""

@@ -1,6 +1,6 @@
-"""Which device the shards use and how many there are, decided without importing torch.
+"""Chooses the device and the number of shards, without importing torch.
 
-Local rank r takes the r-th GPU that CUDA shows it.
+The shard with local rank r uses the r-th visible GPU.
 """
 
 import importlib.util
@@ -44,8 +44,9 @@ def inspect_machine(device_files: Path = Path("/dev")) -> Machine:
 
 
 def count_visible_gpus(gpus: Sequence[str], environ: Mapping[str, str]) -> int:
-    # The container runtime has applied NVIDIA_VISIBLE_DEVICES already, in the host's numbering.
-    # "void" and "" only tell it to keep out: GPUs may have come in by another way.
+    # The container runtime has already applied NVIDIA_VISIBLE_DEVICES, and its numbers are the
+    # host's, so they cannot index `gpus`. "void" and "" only tell the runtime to add no GPU: the
+    # container may have been given some in another way.
     granted = environ.get("NVIDIA_VISIBLE_DEVICES", "").strip()
     if granted == "none":
         return 0
@@ -57,13 +58,16 @@ def count_visible_gpus(gpus: Sequence[str], environ: Mapping[str, str]) -> int:
 
 
 def _count_selected(gpus: Sequence[str], selection: str) -> int:
-    """As CUDA reads the list: it ends at the first entry that names no GPU; a repeat voids it."""
+    """Counts the GPUs in a CUDA_VISIBLE_DEVICES list, by the rules that CUDA applies.
+
+    The list ends at the first entry that names no GPU. If a GPU is named twice, none is visible.
+    """
     selected: list[str] = []
     for entry in map(str.strip, selection.split(",")):
         if entry.isdecimal():
             matches = list(gpus[int(entry) : int(entry) + 1])
         elif entry.startswith("MIG-") and gpus:
-            return 1  # a process can use one slice only
+            return 1  # a process can use only one MIG instance
         else:
             matches = [gpu for gpu in gpus if entry and gpu.startswith(entry)]
         if len(matches) != 1:

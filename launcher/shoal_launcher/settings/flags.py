@@ -1,4 +1,4 @@
-"""What a setting's declaration is made of: who reads it, and which values it takes."""
+"""The parts of a setting's declaration: which commands take it, and which values it accepts."""
 
 import enum
 import math
@@ -10,7 +10,7 @@ import click
 
 
 class Role(enum.Flag):
-    """The commands that take a flag. The launcher passes on those that a child takes too."""
+    """The commands that take a flag. The launcher forwards a flag to each child that takes it."""
 
     LAUNCHER = enum.auto()
     ROUTER = enum.auto()
@@ -19,20 +19,21 @@ class Role(enum.Flag):
 
 @dataclass(frozen=True)
 class Flag:
-    """Makes a field of `Settings` a flag, an environment variable and a line of the reference."""
+    """Annotates a field of `Settings` to give it a flag, a variable and a row in docs/flags.md."""
 
     roles: Role
-    type: Any  # one of click's types; `bool` is a switch
+    type: Any  # one of click's types, or `bool` for an on/off flag
     help: str = ""  # an ignored flag may leave this out: see `description`
     _: KW_ONLY
-    name: str | None = None  # where it is not the field's
+    name: str | None = None  # the flag's name, if it differs from the field's
     short: str | None = None
     metavar: str | None = None
-    variables: tuple[str, ...] | None = None  # where not just the name in upper case
-    own: bool = False  # neither TGI's nor torchrun's, so its variable begins with SHOAL_
-    unset: str = ""  # what happens without it, in words
-    secret: bool = False  # reaches children through the environment
-    hidden: bool = False  # only the launcher gives it
+    # Environment variables, if not just the name in upper case.
+    variables: tuple[str, ...] | None = None
+    shoal_only: bool = False  # neither TGI nor torchrun has it, so its variable begins with SHOAL_
+    default_text: str = ""  # describes the default in words, where no single value does
+    secret: bool = False  # passed to children in the environment, and never logged
+    hidden: bool = False  # left out of the help: only the launcher passes it, to its children
     ignored: str | None = None  # why `shoal serve` accepts this flag but does nothing with it
 
     @property
@@ -42,7 +43,7 @@ class Flag:
 
 
 class Number(click.FloatRange):
-    """A range that refuses NaN and infinity, which click's own lets through."""
+    """A FloatRange that also refuses NaN and infinity, which click's own accepts."""
 
     name = "number"
 
@@ -54,7 +55,7 @@ class Number(click.FloatRange):
 
 
 class ListOf(click.types.StringParamType):
-    """Items given by repeating the flag, with commas, or both."""
+    """A list, given by repeating the flag, by separating items with commas, or both."""
 
     name = "list"
     envvar_list_splitter = ","

@@ -1,4 +1,4 @@
-"""Settings to command lines and back: parsing, `--help`, and the arguments of a child."""
+"""Converts between settings and command lines: parsing, `--help`, and a child's arguments."""
 
 import os
 import re
@@ -19,7 +19,10 @@ _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 
 class _Option(click.Option):
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        """Kubernetes sets NAME_PORT to a URL in every pod, for each service of its namespace."""
+        """Ignores a port variable that holds a URL such as tcp://10.96.0.7:81.
+
+        Kubernetes sets NAME_PORT to such a URL in every pod, for each service in its namespace.
+        """
         value = super().resolve_envvar_value(ctx)
         is_link = value and str(self.name).endswith("_port") and _SERVICE_LINK.match(value)
         return None if is_link else value
@@ -27,6 +30,8 @@ class _Option(click.Option):
 
 @dataclass(frozen=True)
 class Setting:
+    """One field of `Settings`, with its flag and the title of its section in the help."""
+
     field: str
     flag: Flag
     section: str
@@ -39,7 +44,7 @@ class Setting:
     def variables(self) -> tuple[str, ...]:
         if self.flag.variables is not None:
             return self.flag.variables
-        return ("SHOAL_" * self.flag.own + (self.flag.name or self.field).upper(),)
+        return ("SHOAL_" * self.flag.shoal_only + (self.flag.name or self.field).upper(),)
 
     def option(self, default: Any) -> click.Option:
         flag = self.flag
@@ -60,11 +65,12 @@ class Setting:
             hidden=flag.hidden,
             envvar=self.variables or None,
             show_envvar=True,
-            show_default=flag.unset or bool(default),
+            show_default=flag.default_text or bool(default),
             **details,
         )
 
     def arguments(self, value: Any) -> list[str]:
+        """The command-line arguments that give this setting the value."""
         if self.flag.type is bool:
             return [self.name if value else "--no-" + self.name.removeprefix("--")]
         return [self.name, as_text(value)]
@@ -104,7 +110,11 @@ def child_arguments(settings: Settings, role: Role) -> list[str]:
 
 
 def child_environment(settings: Settings, role: Role) -> dict[str, str]:
-    """This process's environment, with no setting left in it but the role's secrets."""
+    """The environment for a child: this process's, without the variables of any setting.
+
+    A child gets its settings as arguments. Only the secrets that its role takes are added back as
+    variables, because `ps` would show them on a command line.
+    """
     ours = {variable for setting in SETTINGS for variable in setting.variables}
     inherited = {name: value for name, value in os.environ.items() if name not in ours}
     secrets = {s.variables[0]: value for s, value in changed(settings, role) if s.flag.secret}

@@ -1,4 +1,4 @@
-"""TGI's flags and variables that Shoal has no use for, and what a user is told about each."""
+"""TGI's flags and variables that Shoal accepts only for compatibility, each with its reason."""
 
 from dataclasses import dataclass
 from typing import Annotated
