@@ -1,8 +1,11 @@
 """`shoal router`: builds the router's config from the settings, and runs it."""
 
+from collections.abc import Callable
+
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.models.resolve import resolve_model
 from shoal_launcher.processes import announce, lifetime
+from shoal_launcher.processes.restarts import RestartBudget
 from shoal_launcher.settings import checks
 from shoal_launcher.settings.declarations import Settings
 from shoal_launcher.settings.flags import Role
@@ -21,6 +24,19 @@ def router_config(settings: Settings) -> RouterConfig:
     return config_from(RouterConfig, resolve_model(settings, weights=False))
 
 
+def shard_failure_handler(parent: lifetime.Parent, max_restarts: int) -> Callable[[int, str], bool]:
+    """The router's callback for a failed shard, which returns whether to wait for new shards."""
+    restarts = RestartBudget(max_restarts)
+
+    def on_shard_failure(rank: int, reason: str) -> bool:
+        if parent.send("shard_failed", rank=rank, reason=reason):
+            # The launcher counts the restarts, and sends SIGTERM when none is left.
+            return max_restarts > 0
+        return restarts.take()
+
+    return on_shard_failure
+
+
 def _run(settings: Settings) -> None:
     """Run only the router, for shards that were started separately.
 
@@ -35,13 +51,9 @@ def _run(settings: Settings) -> None:
             if not parent.send("ready", http_port=http_port, grpc_port=grpc_port):
                 announce.ready(config, http_port, grpc_port)
 
-        def on_shard_failure(rank: int, reason: str) -> bool:
-            parent.send("shard_failed", rank=rank, reason=reason)
-            return settings.max_shard_restarts > 0
-
         from shoal_router.server import serve
 
-        serve(config, on_ready, on_shard_failure)
+        serve(config, on_ready, shard_failure_handler(parent, settings.max_shard_restarts))
 
 
 router = SettingsCommand("router", Role.ROUTER, _run)

@@ -3,6 +3,8 @@
 - The router decides which rank failed. Shards are killed only after it has reported a failure, or
   has had time to. If a healthy shard were killed sooner, the router might blame that one.
 - Shards are replaced all together, since a surviving one may be stuck in a collective operation.
+- Only the supervisor counts restarts, because the router never sees replacement shards that die
+  before it connects to them.
 - Every wait for a child to start or exit has a timeout, and no child outlives `run`.
 - Nothing polls: while the server is healthy, the supervisor blocks on its queue of events.
 """
@@ -16,6 +18,7 @@ from queue import Empty, SimpleQueue
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.processes.child import Child, ChildEvent
 from shoal_launcher.processes.lifetime import on_stop_signals
+from shoal_launcher.processes.restarts import RestartBudget
 from shoal_launcher.processes.server import ServerProcesses
 from shoal_launcher.settings.declarations import Settings
 
@@ -29,6 +32,7 @@ class Supervisor:
     def __init__(self, settings: Settings, on_ready: Callable[[int, int], None]) -> None:
         self._settings = settings
         self._on_ready = on_ready
+        self._restarts = RestartBudget(settings.max_shard_restarts)
         self._events: SimpleQueue[ChildEvent] = SimpleQueue()
 
     def run(self) -> None:
@@ -87,7 +91,6 @@ class Supervisor:
 
     def _serve(self) -> None:
         """Handles failures of the children until a signal to stop arrives."""
-        restarts = 0
         dead: Child | None = None  # a shard that has exited, which the router has not yet reported
         deadline = None
         while True:
@@ -105,8 +108,7 @@ class Supervisor:
                     failure = self._processes.explain_exit(dead)
                 case _:
                     continue
-            restarts += 1
-            self._restart(failure, restarts)
+            self._restart_or_fail(failure)
             dead = deadline = None
 
     def _explain_failure(self, rank: int, reason: str) -> str:
@@ -119,16 +121,20 @@ class Supervisor:
             return f"{self._processes.explain_exit(shard)}; the router saw: {reason}"
         return f"shard rank {rank} failed: {reason}"
 
-    def _restart(self, failure: str, attempt: int) -> None:
-        self._processes.kill_shards()
-        limit = self._settings.max_shard_restarts
-        if attempt > limit:
-            # The router may not know: it cannot count shards that died before it met them.
-            self._processes.router.send_signal(signal.SIGTERM)
-            self._processes.router.wait(GRACE_SECONDS)  # to give each open request its error
+    def _restart_or_fail(self, failure: str) -> None:
+        """Replaces the shards or, if no restart is left, stops the router and raises."""
+        processes, restarts = self._processes, self._restarts
+        if not restarts.take():
+            # The router counts nothing, and would wait for new shards unless it is told to stop.
+            processes.router.send_signal(signal.SIGTERM)
+            processes.kill_shards()
+            processes.router.wait(GRACE_SECONDS)  # so that it can give each open request its error
             raise LaunchError(failure)
-        logger.warning("Restarting the shards (%d of %d): %s", attempt, limit, failure)
-        self._processes.start_shards()
+        processes.kill_shards()
+        logger.warning(
+            "Restarting the shards (%d of %d): %s", restarts.used, restarts.limit, failure
+        )
+        processes.start_shards()
 
     def _drain(self) -> None:
         """Lets the router finish its open requests, and then stops the shards."""
