@@ -1,7 +1,10 @@
+import pytest
 from click.testing import CliRunner
 
+from shoal import Parameters
 from shoal_launcher.commands.client import chat, generate
 from shoal_proto import generation_pb2 as pb
+from shoal_proto.parameters import NAMED_PARAMETERS
 
 
 def run(command, server, *arguments, stdin=None):
@@ -35,3 +38,28 @@ def test_chat_remembers_until_it_is_cleared(stand_in):
     assert result.exit_code == 0
     assert stand_in.prompts == ["user:a", "user:a assistant:USER:A user:b", "user:c"]
     assert stand_in.requests[0].parameters.truncate == 75
+
+
+@pytest.mark.parametrize("name", NAMED_PARAMETERS)
+def test_a_named_parameter_is_a_grpc_field_and_a_keyword_of_the_client(name):
+    assert name in pb.Parameters.DESCRIPTOR.fields_by_name
+    assert name in Parameters.__annotations__
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("temperature", [0, 1e-9, 100]),
+        ("top_k", [1, 2**32 - 1]),
+        ("top_p", [1e-9, 1]),
+        ("min_p", [1e-9, 1]),
+        ("repetition_penalty", [1e-9, 100]),
+        ("frequency_penalty", [-2, 0, 2]),
+        ("presence_penalty", [-2, 0, 2]),
+    ],
+)
+def test_a_sampling_flag_takes_the_extremes_of_its_range(name, values, stand_in):
+    for value in values:
+        result = run(generate, stand_in, "a", f"--{name.replace('_', '-')}={value}")
+        assert result.exit_code == 0, result.stderr
+    assert [getattr(request.parameters, name) for request in stand_in.requests] == values

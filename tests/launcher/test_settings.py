@@ -284,9 +284,11 @@ def test_help_and_version():
         assert ", version " in CliRunner().invoke(program, ["--version"]).output
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "shoal_launcher", "serve", "--help"]
+@pytest.mark.parametrize("name", ["serve", "generate"])
+def test_help_imports_nothing_heavy(name):
+    command = [sys.executable, "-X", "importtime", "-m", "shoal_launcher", name, "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "click" in imported
     assert not imported & {"torch", "transformers", "grpc", "huggingface_hub", "numpy", "fastapi"}
+    assert not imported & {"google.protobuf", "pydantic"}
