@@ -12,7 +12,7 @@ def blocks(page, language):
 
 
 def shell_commands(page):
-    """Each on one line, but for line breaks within quotes, and without comments."""
+    """A page's shell commands, with continuation lines joined and comments removed."""
     text = "".join(blocks(page, "sh")).replace("\\\n", " ")
     lines = re.findall(r"((?:[^\n'#]|'[^']*')*)(?:#.*)?", text)
     return [line.strip() for line in lines if line.strip()]

@@ -1,7 +1,7 @@
 """Runs the manual's shell commands as they are written: `make check-examples`.
 
-They listen on fixed ports and on every interface, so they run on pretend hosts. A page's commands
-are unpacked whole, so that none can be added without a place here.
+They listen on fixed ports and on every interface, so they run on simulated hosts, each a network
+namespace. examples.py names the commands, and test_docs.py checks that each has a test here.
 """
 
 import contextlib
@@ -23,27 +23,15 @@ from shoal_launcher.processes.lifetime import SOCKET_VARIABLE
 from shoal_launcher.settings.options import DEFAULTS
 from tests.e2e.harness import SMOLLM, clean_environment, start, wait_until
 from tests.e2e.test_hosts import make_certificate
-from tests.release.pages import PAGES, ROOT, blocks, shell_commands
+from tests.release.examples import example
+from tests.release.pages import ROOT, blocks
 from tests.shard.models.checkpoints import save_adapter
 
 pytestmark = pytest.mark.timeout(900)
 
-COMMANDS = {page: commands for page in PAGES if (commands := shell_commands(page))}
-# .ci/check-wheel installs Shoal. The others with a leading underscore need Docker or a GPU.
-MAKE_RUN, FIRST_CURL, _INSTALL, TGI_LAUNCHER, FIRST_BATCH = COMMANDS.pop("README.md")
-API_CALLS = COMMANDS.pop("docs/api.md")
-TEXT_BATCH, JSON_BATCH, TABLE_BATCH = COMMANDS.pop("docs/batch.md")
-BENCH, RACE, SWEEP = COMMANDS.pop("docs/bench.md")
-CONTINUE, ASK, SUMMARISE, CHAT = COMMANDS.pop("docs/client.md")
-TLS, EXPORT, TORCHRUN, ROUTER, _DOCKER_BUILD, _DOCKER_RUN = COMMANDS.pop("docs/deployment.md")
-_CUDA_INSTALL, _GPU_SERVE = COMMANDS.pop("docs/gpu.md")
-[LORA] = COMMANDS.pop("docs/models.md")
-[TRACES] = COMMANDS.pop("docs/observability.md")
-[PEER_RACE] = COMMANDS.pop("docs/performance.md")
-
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FRANCE = "The capital of France is"
-# Prints what it is sent.
+# An OTLP collector that prints the spans it receives.
 COLLECTOR = """
 import concurrent.futures, grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb, trace_service_pb2_grpc
@@ -63,7 +51,7 @@ server.wait_for_termination()
 
 
 class Terminal:
-    """A shell on a pretend host, in a folder, with Shoal installed and its models downloaded."""
+    """A shell on a simulated host, in a folder, with Shoal installed and its models downloaded."""
 
     def __init__(self, host, folder, stack):
         self.host, self.folder, self._stack = host, folder, stack
@@ -116,44 +104,42 @@ def download(model_id):
     return resolve_model(replace(DEFAULTS, model_id=model_id)).model_path
 
 
-def test_every_page_is_here():
-    assert not COMMANDS
-
-
 def test_the_default_server_and_its_clients(terminal, tmp_path):
     download(SMOLLM)
-    terminal.serve(f"unset ARGS MAKEFLAGS; cd {shlex.quote(str(ROOT))} && {MAKE_RUN}")
-    assert "Paris" in terminal.run(FIRST_CURL)
-    for command in API_CALLS:
-        if not command.startswith("grpcurl") or shutil.which("grpcurl"):
-            assert re.search('(text|content)": ?"[^"]', terminal.run(command))
+    terminal.serve(f"unset ARGS MAKEFLAGS; cd {shlex.quote(str(ROOT))} && {example('make run')}")
+    assert "Paris" in terminal.run(example("first curl"))
+    calls = ["curl generate", "curl chat", "curl batch"]
+    if shutil.which("grpcurl"):
+        calls.append("grpcurl")
+    for name in calls:
+        assert re.search('(text|content)": ?"[^"]', terminal.run(example(name)))
 
     (tmp_path / "notes.txt").write_text("The boat leaves at six. Bring a net.")
-    for command in (CONTINUE, ASK, SUMMARISE):
-        assert len(terminal.run(command).split()) > 3
-    assert "Paris" in terminal.run(CHAT, stdin="What is the capital of France?\n/exit\n")
+    for name in ("continue a text", "ask a question", "summarise stdin"):
+        assert len(terminal.run(example(name)).split()) > 3
+    assert "Paris" in terminal.run(example("chat"), stdin="What is the capital of France?\n/exit\n")
 
     (tmp_path / "prompts.txt").write_text(f"{FRANCE}\nOne, two,\n")
-    for command, limit in ((FIRST_BATCH, 256), (TEXT_BATCH, 100)):
-        rows = terminal.answers(command)
+    for name, limit in (("first batch", 256), ("text batch", 100)):
+        rows = terminal.answers(example(name))
         assert len(rows) == 2 and "Paris" in rows[0]["generated_text"]
         assert max(row["generated_tokens"] for row in rows) == limit
     (tmp_path / "prompts.jsonl").write_text(blocks("docs/batch.md", "json")[0])
-    rows = terminal.answers(JSON_BATCH.replace("host:", "127.0.0.1:"))
+    rows = terminal.answers(example("JSON batch").replace("host:", "127.0.0.1:"))
     assert [row["id"] for row in rows] == ["a", "row-2", "row-3", "d"]
 
 
 def test_a_batch_with_a_server_of_its_own(terminal, tmp_path):
     download(SMOLLM)
     (tmp_path / "reviews.csv").write_text('id,review\n7,"The rod is light, and it casts far."\n')
-    [row] = terminal.answers(TABLE_BATCH)
+    [row] = terminal.answers(example("table batch"))
     assert row["id"] == "7" and row["generated_text"]
 
 
 def test_tgis_launcher(terminals):
     download("openai-community/gpt2")
     server, client, _ = terminals
-    server.serve(TGI_LAUNCHER)
+    server.serve(example("TGI launcher"))
     assert client.generate(f"{server.host.address}:8080").startswith(" the capital of the French")
 
 
@@ -162,7 +148,7 @@ def test_tls_and_an_api_key(terminal, tmp_path):
     for made, name in zip(make_certificate(tmp_path, "a"), ("cert.pem", "key.pem"), strict=True):
         made.rename(tmp_path / name)
     (tmp_path / "key.txt").write_text("herring\n")
-    terminal.serve(TLS)
+    terminal.serve(example("TLS"))
     url, trust = "https://127.0.0.1:8080", "--cacert cert.pem"
     assert "Paris" in terminal.generate(url, f"{trust} -H 'Authorization: Bearer herring'")
     with pytest.raises(AssertionError, match="401"):
@@ -175,13 +161,14 @@ def test_several_hosts(terminals, tmp_path):
     download(LARGE)
     (tmp_path / "secret.txt").write_text("herring\n")
     front, *shard_hosts = terminals
+    export = example("export for several hosts")
     for number, each in zip((3, 1, 2), terminals, strict=True):
         each.host.run(f"ip address add 10.0.0.{number}/24 dev eth0")
     for rank, each in enumerate(shard_hosts):
-        each.env["GLOO_SOCKET_IFNAME"] = "eth0"  # a pretend host's name does not resolve
-        command = TORCHRUN.replace("--node-rank 0", f"--node-rank {rank}")
-        each.start(f"unset {SOCKET_VARIABLE}; {EXPORT}; {command}")
-    front.serve(f"{EXPORT}; {ROUTER}")
+        each.env["GLOO_SOCKET_IFNAME"] = "eth0"  # a simulated host's name does not resolve
+        command = example("torchrun").replace("--node-rank 0", f"--node-rank {rank}")
+        each.start(f"unset {SOCKET_VARIABLE}; {export}; {command}")
+    front.serve(f"{export}; {example('router')}")
     info = json.loads(front.run("curl -sSf 127.0.0.1:3000/info"))
     assert (info["model_id"], info["num_shards"]) == (LARGE, 4)
     assert "Paris" in shard_hosts[0].generate("10.0.0.3:3000")
@@ -194,7 +181,7 @@ def test_lora(terminal, tmp_path):
     for seed, name in enumerate(("sea", "land")):
         options = {"target_modules": "all-linear", "lora_alpha": 64}
         models[name] = save_adapter(models[None], tmp_path / "adapters" / name, seed, **options)
-    terminal.serve(LORA)
+    terminal.serve(example("LoRA"))
     prompt, texts = tokenizer(FRANCE, return_tensors="pt"), set()
     for name, model in models.items():
         with torch.no_grad():
@@ -207,7 +194,7 @@ def test_lora(terminal, tmp_path):
 def test_traces(terminal):
     download(SMOLLM)
     collector = terminal.start(f"python -c {shlex.quote(COLLECTOR)}")
-    terminal.serve(TRACES)
+    terminal.serve(example("traces"))
     wait_until(lambda: "listening" in collector.logs)
     terminal.generate("127.0.0.1:3000")
     wait_until(lambda: 'name: "POST /generate"' in collector.logs)
@@ -215,10 +202,10 @@ def test_traces(terminal):
 
 
 def test_benchmarks(terminal, tiny_llama, tmp_path):
-    """A tiny model stands in for every server, stretched because it takes a token for each byte."""
+    """Every server has the tiny model, with twice the context because each byte is a token."""
     tiny = f"shoal serve --model-id {tiny_llama} --rope-factor 2 --threads 1 --grpc-port 0 --port"
     for server in [terminal.start(f"{tiny} {port}") for port in (3000, 8080, 8101, 8102)]:
         server.wait_ready()
-    for command, rows in ((BENCH, 4), (RACE, 8), (PEER_RACE, 12), (SWEEP, 4)):
-        assert len(terminal.run(command).splitlines()) == 2 + rows
+    for name, rows in (("bench", 4), ("race", 8), ("race the peers", 12), ("sweep", 4)):
+        assert len(terminal.run(example(name)).splitlines()) == 2 + rows
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")

@@ -14,6 +14,7 @@ from shoal_launcher import cli
 from shoal_shard.models.architectures import ARCHITECTURES
 from shoal_shard.sampling import sampler
 from tests.e2e.harness import clean_environment
+from tests.release.examples import EXAMPLES, NOT_RUN, matching
 from tests.release.pages import PAGES, ROOT, blocks, shell_commands
 from tests.shard.models.checkpoints import GROUPED, logits_of, make_config, make_model
 from tests.shard.models.running import assert_matches, load
@@ -51,9 +52,22 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
 
+def test_every_shell_command_has_a_test():
+    untested = [(page, command) for page in PAGES for command in shell_commands(page)]
+    for page, pattern in [*EXAMPLES.values(), *NOT_RUN]:
+        found = matching(page, pattern)
+        assert len(found) == 1, f"{pattern!r} in examples.py must match one command of {page}"
+        untested.remove((page, *found))
+    assert not untested, "name these in examples.py, and run them in shell_examples.py"
+
+    tests = Path(__file__).with_name("shell_examples.py").read_text()
+    unused = [name for name in EXAMPLES if not re.search(f"[\"']{re.escape(name)}[\"']", tests)]
+    assert not unused, "run these in shell_examples.py"
+
+
 @pytest.mark.parametrize("words", [*commands("shoal"), *commands("text-generation-launcher")])
 def test_commands_parse(words, tmp_path, monkeypatch):
-    """shell_examples.py runs them, which takes minutes."""
+    """A quick check of the flags. shell_examples.py runs the commands, which takes minutes."""
     monkeypatch.chdir(tmp_path)
     words = words[: words.index("<")] if "<" in words else words
     for word in words:
