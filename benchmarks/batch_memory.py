@@ -17,7 +17,7 @@ from pathlib import Path
 from shoal_launcher.processes.child import shoal_command
 
 PROMPT = "Summarise this review in one line. " + "It arrived early and works as described. " * 4
-# What comes first, each row, and what comes last.
+# For each format: the header, a function that writes a row, and the footer.
 FORMS = {
     "jsonl": ("", lambda id: json.dumps({"id": id, "prompt": PROMPT}) + "\n", ""),
     "json": ("[", lambda id: json.dumps({"id": id, "prompt": PROMPT}) + ",", "]"),

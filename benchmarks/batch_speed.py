@@ -4,7 +4,7 @@
 
 The tuned client is as light as a Python one can be: bare gRPC calls from N coroutines, with no
 file to read or write, at the best of several N. `shoal batch` is timed as a whole process. One by
-one, the rate does not depend on the list's length, so only a part is sent. No prompt repeats.
+one, the rate does not depend on the list's length, so only a sample is sent. No prompt repeats.
 
 Fails unless `shoal batch` reaches 0.9 times the first and 3 times the second.
 """
@@ -70,7 +70,7 @@ def show(name, rate):
 
 
 async def compare(address, options):
-    """The two take turns, so that a machine whose speed drifts is fair to both."""
+    """The clients take turns, so that drift in the machine's speed affects them equally."""
 
     async def direct(count, workers):
         return show(f"{workers} at once", await by_grpc(address, new_prompts(count), workers))

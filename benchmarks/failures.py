@@ -16,9 +16,9 @@ from tests.e2e.harness import SMOLLM, serve, wait_until
 
 FAULTS = {
     "rank-killed": lambda server, faults: os.kill(server.shard_pids[1], signal.SIGKILL),
-    "rank-raises": lambda server, faults: faults.order(1, "raise"),
+    "rank-raises": lambda server, faults: faults.inject(1, "raise"),
     "rank-frozen": lambda server, faults: os.kill(server.shard_pids[1], signal.SIGSTOP),
-    "step-stuck": lambda server, faults: faults.order(1, "hang"),
+    "step-stuck": lambda server, faults: faults.inject(1, "hang"),
     "router-killed": lambda server, faults: os.kill(server.router_pid, signal.SIGKILL),
     "launcher-killed": lambda server, faults: os.kill(server.pid, signal.SIGKILL),
 }
@@ -29,10 +29,10 @@ def seconds_until(condition, since):
     return time.monotonic() - since
 
 
-def time_failure(server, faults, streams, inject):
+def time_failure(server, faults, streams, cause_fault):
     footprint = Footprint(server)
     began = time.monotonic()
-    inject(server, faults)
+    cause_fault(server, faults)
     unhealthy = seconds_until(lambda: not is_healthy(server), began)
     ended = max(stream.wait(300).ended_at for stream in streams) - began
     assert not any(stream.finished for stream in streams)
@@ -41,12 +41,12 @@ def time_failure(server, faults, streams, inject):
 
 
 def time_recovery(server, faults, streams):
-    """Also times /health with the queue full and a step held up."""
+    """Also times /health with the queue full and a step stuck."""
     faults.hang(1)
     answers = [server.http.get("/health").raise_for_status().elapsed for _ in range(200)]
     began, count = time.monotonic(), len(streams[0].tokens)
     os.kill(server.shard_pids[1], signal.SIGKILL)
-    faults.order(1, "")
+    faults.inject(1, "")
     return {
         "slowest /health when busy": max(answers).total_seconds(),
         "health failed": seconds_until(lambda: not is_healthy(server), began),

@@ -1,4 +1,4 @@
-// The two limits of this machine that inference runs into: how fast all its cores read memory, and
+// The two hardware limits on inference speed: how fast all its cores read memory, and
 // how fast they multiply and add in float32. Each is the best of several tries.
 //
 //     cc -O2 -march=native -ffp-contract=fast -fopenmp benchmarks/limits.c -o /tmp/limits && /tmp/limits

@@ -93,7 +93,7 @@ def many_connections(server: Command) -> Iterator[tuple[bool, str]]:
 
 
 def multiplications(tokens: int) -> float:
-    """In a Llama's layers, for a prompt: the weights, then each token with those before it."""
+    """The multiplications in a Llama's layers for a prompt: linear layers plus attention."""
     config = json.loads(Path(hf_hub_download(SMOLLM, "config.json")).read_text())
     hidden = config["hidden_size"]
     kv = hidden * config["num_key_value_heads"] / config["num_attention_heads"]
@@ -102,7 +102,7 @@ def multiplications(tokens: int) -> float:
 
 
 def long_prompt(server: Command) -> Iterator[tuple[bool, str]]:
-    """The two sizes take turns, with as many tokens of each, so that both meet the same noise."""
+    """The two sizes take turns, with equal token totals, so that timing noise affects both."""
     rng = random.Random(0)
 
     def seconds_for(tokens: int) -> float:
@@ -136,7 +136,7 @@ def hostile_input(server: Command) -> Iterator[tuple[bool, str]]:
     resource.prlimit(router, resource.RLIMIT_DATA, (cap, cap))
     idle = memory(router, "VmRSS")
     for name, send in hostile_requests(server).items():
-        Path(f"/proc/{router}/clear_refs").write_text("5")  # starts VmHWM afresh
+        Path(f"/proc/{router}/clear_refs").write_text("5")  # resets the peak, VmHWM
         began = time.monotonic()
         try:
             status = send()

@@ -99,7 +99,7 @@ def _grpc_messages(server: Command) -> dict[str, Send]:
     def generate(**fields: object) -> tuple[str, bytes]:
         return "Generate", pb.GenerateRequest(**fields).SerializeToString()
 
-    # Messages that are joined on the wire have their lists joined.
+    # Concatenating serialised messages concatenates their repeated fields.
     one_item = pb.GenerateBatchRequest(requests=[{}]).SerializeToString()
     one_message = pb.GenerateRequest(chat={"messages": [{}] * 1000}).SerializeToString()
     tool = {"name": "a", "parameters": _nested_schema(50_000)}

@@ -1,7 +1,7 @@
 """Mixed traffic on two shards with a small KV cache: `python -m benchmarks.soak [--minutes N]`.
 
 The traffic comes in rounds, and the server is inspected while idle after each. Exits non-zero if
-it breaks a promise.
+any check fails.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from benchmarks.soak_traffic import KV_TOKENS, MAX_TOTAL_TOKENS, WEIGHTS, Answer
 from shoal import OverloadedError
 from tests.e2e.harness import SMOLLM, Command, serve
 
-CLIENTS, PLACES = 20, 16
+CLIENTS, REQUEST_SLOTS = 20, 16
 ROUND_SECONDS, FEWEST_ROUNDS = 60, 4
 HUNG_SECONDS = 120
 SETTLE_SECONDS = 10
@@ -74,7 +74,7 @@ class Soak:
                 self.answers[kind.__name__] += answers
 
         async def client(rng: random.Random) -> None:
-            await asyncio.sleep(0.5)  # the crowd gets in first
+            await asyncio.sleep(0.5)  # lets `crowd` take its request slots first
             while time.monotonic() < end and not self.faults:
                 await call(*rng.choices(list(WEIGHTS), list(WEIGHTS.values())), rng)
 
@@ -87,7 +87,7 @@ class Soak:
             self.request_ids += clients.request_ids
 
     def inspect_idle(self) -> None:
-        """Nothing is held, and every request that began has been counted as ending once."""
+        """Checks that the idle server holds no resources, and counted each request's end once."""
         deadline = time.monotonic() + SETTLE_SECONDS
         gc.collect()  # a closed gRPC channel stays connected until its failed calls are collected
         time.sleep(0.5)  # for the server to see the connections close
@@ -109,7 +109,7 @@ class Soak:
         return {name: value for name, value in held.items() if value}
 
     async def replay_alone(self) -> int:
-        """Under a new salt, so that nothing comes from the cache."""
+        """Repeats a sample of the requests one by one, with new salts to avoid the prefix cache."""
         chosen = [
             answer
             for answers in self.answers.values()
@@ -141,7 +141,7 @@ class Soak:
             self.expect(opened <= 0, f"{name} has {opened} more descriptors than after round 1")
 
     def check_coverage(self) -> None:
-        """A run that never met the hard cases shows nothing."""
+        """Checks that the run had every kind of client, overload, preemption and prefix hits."""
         met = {kind.__name__: self.ended[kind.__name__] for kind in WEIGHTS}
         met["overloaded"] = self.ended["overloaded"]
         for name in ("preemptions", "prefix_hit_tokens"):
@@ -174,7 +174,7 @@ def run(soak: Soak, seconds: float) -> None:
 @click.option("--model-id", default=SMOLLM, show_default=True)
 def main(minutes: float, seed: int, model_id: str) -> None:
     flags = ["--model-id", model_id, "--num-shard", 2, "--json-output"]
-    flags += ["--max-concurrent-requests", PLACES, "--max-batch-total-tokens", KV_TOKENS]
+    flags += ["--max-concurrent-requests", REQUEST_SLOTS, "--max-batch-total-tokens", KV_TOKENS]
     flags += ["--max-total-tokens", MAX_TOTAL_TOKENS]
     with serve(*flags) as server:
         soak = Soak(server, seed)

@@ -35,7 +35,7 @@ _INVALID = [
 
 
 class Fault(Exception):
-    """The server broke a promise."""
+    """The server answered wrongly."""
 
 
 def require(condition: object, complaint: str) -> None:
@@ -88,7 +88,7 @@ async def connect(server: Command) -> AsyncIterator[Clients]:
         yield Clients(server, http, grpc)
 
 
-# The ways to ask. Each returns all that must be the same when the request runs alone.
+# One function per API. Each returns the parts of the answer that must not depend on the batch.
 
 Ask = Callable[[Clients, str, dict[str, Any]], Awaitable[object]]
 
@@ -147,15 +147,15 @@ def _tgi_content(response: dict[str, Any]) -> object:
 
 
 def _require_one_ending(endings: list[object]) -> None:
-    places = [place for place, ending in enumerate(endings, 1) if ending]
-    require(places == [len(endings)], f"a stream of {len(endings)} events ended at {places}")
+    ended_at = [number for number, ending in enumerate(endings, 1) if ending]
+    require(ended_at == [len(endings)], f"a stream of {len(endings)} events ended at {ended_at}")
 
 
 # The kinds of client. Each returns the answers that it got.
 
 
 def _case(rng: random.Random, words: tuple[int, int] = (1, 24)) -> tuple[str, dict[str, Any]]:
-    """Some prompts begin alike, for the prefix cache. Most answers are sampled."""
+    """A random prompt and parameters. Some prompts share a prefix, and most are sampled."""
     prompt = rng.choice(["", "", PASSAGE]) + " ".join(rng.choices(_WORDS, k=rng.randint(*words)))
     sampling = {"temperature": rng.uniform(0.5, 1.3), "seed": rng.getrandbits(48)}
     extra = rng.choice([{}, {"top_p": 0.9}, {"frequency_penalty": 0.5}, {"stop": [" the"]}])
@@ -238,7 +238,7 @@ async def disconnect(clients: Clients, rng: random.Random) -> list[Answer]:
 
 
 async def deadline(clients: Clients, rng: random.Random) -> list[Answer]:
-    """It may run out while connecting, in the queue, within the prompt or among the tokens."""
+    """The deadline may pass while connecting, in the queue, in prefill or in decoding."""
     prompt, _ = _case(rng, words=(1, 100))
     endless = {"max_new_tokens": 400, "ignore_eos": True}
     seconds = 10 ** rng.uniform(-3, 0.5)

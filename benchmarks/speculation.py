@@ -2,8 +2,8 @@
 
     python -m benchmarks.speculation [--speculate N] [--rounds N] [--model-id M]
 
-Two servers take turns at each prompt, so that both meet the same noise. Times include the prompt,
-from a cold cache. Exits non-zero if an answer differs or a target is missed.
+Two servers take turns at each prompt, so that timing noise affects both. Times include prefill,
+with no prefix cache hit. Exits non-zero if an answer differs or a target is missed.
 """
 
 import argparse

@@ -7,7 +7,8 @@ import pytest
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when it is first imported
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
-if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # or servers would inherit nohup's deafness
+# Under nohup, SIGHUP is ignored, and servers would inherit that. They do not inherit a handler.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 CHAT_TEMPLATE = (
@@ -57,7 +58,7 @@ def three_hosts():
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    """A folder with a random Llama, a tokenizer of one token a byte, and a ChatML template."""
+    """A folder with a random Llama, a tokenizer with one token per byte and a ChatML template."""
     folder = tmp_path_factory.mktemp("tiny-llama")
     (folder / "config.json").write_text(json.dumps(TINY_LLAMA))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))

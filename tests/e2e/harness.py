@@ -1,4 +1,4 @@
-"""Runs the real commands as separate processes, on loopback, and leaves none behind."""
+"""Runs the real commands as separate processes, on loopback, and stops them afterwards."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ START_SECONDS = 240
 
 
 def clean_environment(extra=None):
-    """Ours, without any variable that Shoal would take for a setting. GPUs must be asked for."""
+    """This process's environment without Shoal's settings. The device defaults to the CPU."""
     extra = {"SHOAL_DEVICE": "cpu", **(extra or {})}
     return child_environment(DEFAULTS, Role.LAUNCHER) | {k: str(v) for k, v in extra.items()}
 
@@ -85,7 +85,7 @@ class Command:
 
     @property
     def reason(self):
-        """The line with which it gave up."""
+        """The one-line error that it reported before it exited."""
         return self.child.reason
 
     @property
@@ -95,7 +95,7 @@ class Command:
 
     @property
     def records(self):
-        """The same under --json-output, parsed."""
+        """The log as parsed JSON records. Needs --json-output."""
         return [json.loads(line) for line in self.logs.split("\n")[:-1]]
 
     @property

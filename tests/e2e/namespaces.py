@@ -1,4 +1,4 @@
-"""Pretend hosts: network namespaces on one private bridge, with no route to anywhere else."""
+"""Simulated hosts: network namespaces on one private bridge, with no route to anywhere else."""
 
 import contextlib
 import subprocess
@@ -34,7 +34,7 @@ class NotPermitted(Exception):
 
 @contextlib.contextmanager
 def _until_stdin_closes(command):
-    """For a command that prints a line when it is ready."""
+    """Runs a command that prints a line when it is ready, and exits when its stdin closes."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         if not process.stdout.readline():
             raise NotPermitted(f"`{' '.join(map(str, command))}` failed")

@@ -1,4 +1,4 @@
-"""Other people's clients, unmodified, against a real server."""
+"""Third-party clients, unmodified, against a real server."""
 
 import asyncio
 import json

@@ -1,6 +1,6 @@
 """Every fault ends in a clear error and leaves nothing behind.
 
-The bounds here only tell a prompt ending from a hang: benchmarks/failures.py measures the times.
+The time limits here only detect a hang. benchmarks/failures.py measures how long each case takes.
 """
 
 import contextlib
@@ -15,8 +15,8 @@ import pytest
 from tests.e2e.faults import Faults, Footprint, Stream, is_healthy, load
 from tests.e2e.harness import START_SECONDS, free_ports, is_running, start, wait_until
 
-# Well below the default --shard-timeout, so that a timeout cannot pass for detection.
-PROMPT_SECONDS = 5
+# Well below the default --shard-timeout, so that a test cannot pass by waiting for that timeout.
+DETECTION_SECONDS = 5
 
 
 @pytest.fixture
@@ -56,15 +56,15 @@ def test_a_rank_is_killed(launch, faults):
     server = launch("--max-batch-size", 1).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
     os.kill(server.shard_pids[1], signal.SIGKILL)
-    assert_group_failed(server, streams, footprint, rank=1, within=PROMPT_SECONDS)
+    assert_group_failed(server, streams, footprint, rank=1, within=DETECTION_SECONDS)
     assert "SIGKILL" in server.reason
 
 
 def test_a_rank_raises_and_every_process_logs_json(launch, faults):
     server = launch("--max-batch-size", 1, "--json-output").wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
-    faults.order(1, "raise")
-    errors = assert_group_failed(server, streams, footprint, rank=1, within=PROMPT_SECONDS)
+    faults.inject(1, "raise")
+    errors = assert_group_failed(server, streams, footprint, rank=1, within=DETECTION_SECONDS)
     assert all("no room for the injected tensor" in text for text in [*errors, server.reason])
 
     origins = {(record["role"], record["rank"]) for record in server.records}
@@ -77,21 +77,21 @@ def test_a_rank_freezes(launch, faults):
     server = launch("--max-batch-size", 1, "--shard-timeout", 2).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
     os.kill(server.shard_pids[1], signal.SIGSTOP)
-    assert_group_failed(server, streams, footprint, rank=1, within=2 + PROMPT_SECONDS)
+    assert_group_failed(server, streams, footprint, rank=1, within=2 + DETECTION_SECONDS)
 
 
 def test_a_step_never_returns(launch, faults):
     server = launch("--max-batch-size", 1, "--step-timeout", 2).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
     faults.hang(1)
-    assert_group_failed(server, streams, footprint, rank=1, within=2 + PROMPT_SECONDS)
+    assert_group_failed(server, streams, footprint, rank=1, within=2 + DETECTION_SECONDS)
 
 
 def test_a_busy_server_is_healthy_and_sigterm_lets_it_finish(launch, faults):
     limits = ["--max-batch-size", 1, "--max-concurrent-requests", 2]
     server = launch(*limits, "--shard-timeout", 2, "--step-timeout", 60, shards=1).wait_ready()
     footprint = Footprint(server)
-    faults.order(0, "sleep 0.02")
+    faults.inject(0, "sleep 0.02")
     running = Stream(server, tokens=200).wait_tokens()
     faults.hang(0)
     queued = Stream(server, tokens=20)
@@ -108,7 +108,7 @@ def test_a_busy_server_is_healthy_and_sigterm_lets_it_finish(launch, faults):
     os.kill(server.pid, signal.SIGTERM)
     wait_until(lambda: not is_healthy(server))
     assert server.http.post("/generate", json={"inputs": "too late"}).status_code == 503
-    faults.order(0, "")
+    faults.inject(0, "")
     assert running.wait().finished and len(running.tokens) == 200
     assert queued.wait().finished and len(queued.tokens) == 20
     assert server.wait_exit() == 0
@@ -122,10 +122,10 @@ def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(laun
     footprints = [Footprint(server.wait_ready()) for server in (first, second)]
     assert footprints[0].folder != footprints[1].folder
     assert stat.S_IMODE(footprints[0].folder.stat().st_mode) == 0o700
-    faults.order(0, "sleep 0.02")
+    faults.inject(0, "sleep 0.02")
     streams = [Stream(server).wait_tokens() for server in (first, second)]
 
-    os.kill(first.shard_pids[1], signal.SIGSTOP)  # even this one must go
+    os.kill(first.shard_pids[1], signal.SIGSTOP)  # a stopped process must be killed too
     wait_until(lambda: psutil.Process(first.shard_pids[1]).status() == psutil.STATUS_STOPPED)
     os.kill(first.pid, signal.SIGKILL)
     footprints[0].wait_gone()
@@ -144,17 +144,17 @@ def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(laun
     wait_until(lambda: not is_healthy(again))
     stream.wait_tokens(len(stream.tokens) + 3)
     os.kill(again.pid, signal.SIGINT)
-    assert again.wait_exit(PROMPT_SECONDS) == 130
+    assert again.wait_exit(DETECTION_SECONDS) == 130
     assert not stream.wait().finished
     footprint.wait_gone()
 
 
 def test_requests_that_outlast_the_termination_timeout_get_an_error(launch, faults):
     server = launch("--graceful-termination-timeout", 0.5, shards=1).wait_ready()
-    faults.order(0, "sleep 0.02")
+    faults.inject(0, "sleep 0.02")
     stream = Stream(server).wait_tokens()
     os.kill(server.pid, signal.SIGTERM)
-    assert stream.wait(PROMPT_SECONDS).error and not stream.finished
+    assert stream.wait(DETECTION_SECONDS).error and not stream.finished
     assert server.wait_exit() == 0
 
 
@@ -165,11 +165,11 @@ def test_recovery(launch, faults):
     undisturbed = [Stream(server, tokens=200, **request).wait() for request in requests]
 
     # Streams go on from where they were.
-    faults.order(0, "sleep 0.05")
+    faults.inject(0, "sleep 0.05")
     streams = [Stream(server, tokens=200, **request).wait_tokens() for request in requests]
     old_shards = server.shard_pids
     os.kill(old_shards[0], signal.SIGKILL)
-    faults.order(0, "")
+    faults.inject(0, "")
     wait_until(lambda: server.http.get("/health").status_code == 503)
     assert not any(stream.ended_at for stream in streams)
     for stream, expected in zip(streams, undisturbed, strict=True):
@@ -179,24 +179,24 @@ def test_recovery(launch, faults):
     assert not any(map(is_running, old_shards))
 
     # A request that brings the shards down twice is failed, and the server carries on.
-    faults.order(1, "die")
+    faults.inject(1, "die")
     poison = Stream(server).wait(START_SECONDS)
-    faults.order(1, "")
+    faults.inject(1, "")
     assert poison.error and not poison.finished
     wait_until(lambda: is_healthy(server), START_SECONDS)
     assert Stream(server, tokens=200).wait().events == undisturbed[0].events
 
-    # No restart is left, and no request is open to notice.
+    # With no restart left, the server exits, even though no request is open.
     os.kill(server.shard_pids[0], signal.SIGKILL)
-    assert_group_failed(server, [], footprint, rank=0, within=PROMPT_SECONDS)
+    assert_group_failed(server, [], footprint, rank=0, within=DETECTION_SECONDS)
 
 
 def test_replacements_that_cannot_start_end_the_wait(launch, faults):
     server = launch("--max-shard-restarts", 1, shards=1).wait_ready()
     footprint = Footprint(server)
-    faults.order(0, "sleep 0.02")
+    faults.inject(0, "sleep 0.02")
     stream = Stream(server).wait_tokens()
-    faults.order(0, "die-at-start")
+    faults.inject(0, "die-at-start")
     os.kill(server.shard_pids[0], signal.SIGKILL)
     assert stream.wait().error and not stream.finished
     assert server.wait_exit() == 1

@@ -1,4 +1,4 @@
-"""Shards and a router that are started apart and meet over TCP."""
+"""Shards and a router that are started separately and connect over TCP."""
 
 import contextlib
 import signal
@@ -108,7 +108,7 @@ def test_a_host_is_cut_off(three_hosts, run, tmp_path):
 
     with bridge.http_client(router.http_port, tmp_path / "relay") as router.http:
         assert Stream(router, tokens=5).wait().finished
-        faults.order(0, "sleep 0.02")
+        faults.inject(0, "sleep 0.02")
         stream = Stream(router).wait_tokens()
         bridge.run("ip link set port2 down")
         deadline = time.monotonic() + 2 + 5

@@ -18,7 +18,7 @@ FLAGS = ("--dtype", "float32", "--max-batch-prefill-tokens", 48, "--max-batch-si
 
 @torch.no_grad()
 def greedy(model, tokenizer, prompt):
-    """The ids, and something equal to logprobs that are close enough."""
+    """transformers' greedy token ids, and their logprobs as a `pytest.approx`."""
     inputs = tokenizer(prompt, return_tensors="pt")
     output = model.generate(
         **inputs, max_new_tokens=TOKENS, output_logits=True, return_dict_in_generate=True

@@ -26,7 +26,7 @@ REQUESTS = [
 
 @pytest.fixture(scope="module")
 def alone(server):
-    """One at a time, each computed whole, from a cold cache."""
+    """The answers to REQUESTS when each runs by itself, with no prefix cache hit."""
     hits = server.metric("shoal_prefix_hit_tokens_total")
     requests = [each | {"cache_salt": f"alone {index}"} for index, each in enumerate(REQUESTS)]
     answers = one_by_one(server, requests)
@@ -71,7 +71,7 @@ def test_in_small_chunks_with_preemption_and_two_steps_in_flight(alone):
         assert server.metric("tgi_batch_concat", reason="chunking") > 0
         assert server.metric("shoal_kv_blocks_used") == 0
 
-        # The step after a stop string was already on its way, and its token is thrown away.
+        # The step after a stop string was already in flight, and its token is discarded.
         steps = server.metric("tgi_batch_inference_count", method="decode")
         [stopped] = one_by_one(server, [REQUESTS[3]])
         server.generate("Wait for that step.", max_new_tokens=1)

@@ -1,4 +1,4 @@
-"""The scheduler's promises, through real processes. Steps are counted, and nothing is timed."""
+"""The scheduler's guarantees, through real processes. Steps are counted, and nothing is timed."""
 
 import contextlib
 
@@ -8,20 +8,21 @@ from tests.e2e.harness import serve, wait_until
 from tests.e2e.traffic import PASSAGE, all_at_once, one_by_one, salted
 
 CHUNK = 32
-PLACES = 12
+REQUEST_SLOTS = 12
 CACHE = 4096
-TEXT = PASSAGE * 7  # one token a character
+TEXT = PASSAGE * 7  # one token per character
 
 
 @pytest.fixture(scope="module")
 def tiny(tiny_llama):
     flags = ["--max-batch-prefill-tokens", CHUNK, "--max-batch-total-tokens", CACHE]
-    with serve("--model-id", tiny_llama, *flags, "--max-concurrent-requests", PLACES) as server:
+    flags += ["--max-concurrent-requests", REQUEST_SLOTS]
+    with serve("--model-id", tiny_llama, *flags) as server:
         yield server
 
 
 def counting(server, name, **labels):
-    """A function that says by how much a counter has grown since now."""
+    """Returns a function that gives the counter's increase since this call."""
     before = server.metric(name, **labels)
     return lambda: server.metric(name, **labels) - before
 
@@ -92,18 +93,18 @@ def test_a_request_that_can_never_fit_is_refused(tiny):
 def test_overload_is_refused_and_disconnects_make_room(tiny):
     dropped = counting(tiny, "tgi_request_failure", err="dropped")
     with contextlib.ExitStack() as stack:
-        for _ in range(PLACES):
+        for _ in range(REQUEST_SLOTS):
             stack.enter_context(stream(tiny, "hi", CACHE - 2))
-        wait_until(lambda: tiny.metric("shoal_requests_open") == PLACES)
+        wait_until(lambda: tiny.metric("shoal_requests_open") == REQUEST_SLOTS)
         response = tiny.http.post("/generate", json={"inputs": "hi"})
         assert response.status_code == 429 and "retry-after" in response.headers
     wait_idle(tiny)
-    assert dropped() == PLACES
+    assert dropped() == REQUEST_SLOTS
     assert tiny.generate("hi", max_new_tokens=1)
 
 
 def test_a_client_that_stops_reading_stalls_nobody(tiny):
-    """Its list would fill the socket's buffers several times over."""
+    """The unread response would fill the socket's buffers several times over."""
     body = {"prompt": ["hi"] * 500, "max_tokens": 200, "logprobs": 5, "ignore_eos": True}
     finished = counting(tiny, "tgi_request_success")
 

@@ -91,7 +91,7 @@ def test_too_little_memory(tiny_llama):
 
 def test_a_rank_dies(tiny_llama, tmp_path):
     faults = Faults(tmp_path)
-    faults.order(1, "die-at-start")
+    faults.inject(1, "die-at-start")
     line, log = fail_to_start("--model-id", tiny_llama, "--num-shard", 2, env=faults.env)
     assert line.endswith("shard rank 1 exited with status 127")
     assert "The stderr of shard rank 1 ends:\n    | libexample.so: cannot open" in log
@@ -99,7 +99,7 @@ def test_a_rank_dies(tiny_llama, tmp_path):
 
 def test_a_rank_never_appears(tiny_llama, tmp_path):
     faults = Faults(tmp_path)
-    faults.order(1, "hang-at-start")
+    faults.inject(1, "hang-at-start")
     flags = ["--model-id", tiny_llama, "--num-shard", 2, "--startup-timeout", 3]
     line, log = fail_to_start(*flags, env=faults.env)
     assert "shard rank 1" in line and line.endswith("still starting after --startup-timeout, 3 s")

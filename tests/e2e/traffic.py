@@ -9,7 +9,7 @@ PASSAGE = (
 
 
 def exactly(answer):
-    """Every id and logprob in it. JSON carries a float32 without loss."""
+    """The text, and every token id and logprob. JSON carries a float32 without loss."""
     details = answer["details"]
     runs = [details["prefill"], details["tokens"], *details.get("top_tokens", ())]
     return answer["generated_text"], [[(t["id"], t["logprob"]) for t in run] for run in runs]
@@ -20,7 +20,7 @@ def one_by_one(server, requests):
 
 
 def all_at_once(server, requests):
-    """As one list, so that they reach the scheduler together however busy the machine is."""
+    """Sends the requests in one call, so that they reach the scheduler together."""
     bodies = [
         {"inputs": request["inputs"], "parameters": {"details": True, **request}}
         for request in requests

@@ -1,7 +1,7 @@
 """The public surface, as lines that each state one promise.
 
-`python -m tests.release.surface` adds new lines to the snapshots, and never removes one. What a
-caller must supply is stated whole on one line, so that requiring more breaks that line.
+`python -m tests.release.surface` adds new lines to the snapshots, and never removes one. All the
+required arguments or fields of a call share one line, so adding a required one breaks that line.
 """
 
 import dataclasses
@@ -69,7 +69,7 @@ def openapi_lines(document):
 
 
 def _kinds(schema):
-    """One for each branch of a union, so that a wider union only adds lines."""
+    """The schema's types, one per branch of a union, so that a wider union only adds lines."""
     if "$ref" in schema:
         return [schema["$ref"].rpartition("/")[2]]
     if "anyOf" in schema:
@@ -122,7 +122,7 @@ def class_lines(name, kind):
     elif issubclass(kind, Exception):
         yield from (f"{name} derives from {base.__name__}" for base in kind.__mro__[1:-2])
     else:
-        is_result = dataclasses.is_dataclass(kind)  # which callers read, and do not build
+        is_result = dataclasses.is_dataclass(kind)  # callers read these, and never create one
         for member, value in inspect.getmembers(kind):
             if not member.startswith("_") or (member in _PROTOCOLS and not is_result):
                 yield f"{name}.{member}"

@@ -1,4 +1,4 @@
-"""Whatever a release has promised keeps working."""
+"""The public surface of every release keeps working."""
 
 import click
 import pytest

@@ -13,24 +13,24 @@ from tests.e2e.harness import is_running, wait_until
 
 
 class Faults:
-    """Orders for the shards of a server that was started with `env`.
+    """Injects faults into the shards of a server that was started with `env`.
 
-    In each step: "raise", "die", "sleep SECONDS", or "hang" until the order changes.
-    Before anything else: "die-at-start" or "hang-at-start".
+    In each step: "raise", "die", "sleep SECONDS", or "hang" until the fault is changed.
+    When the process starts: "die-at-start" or "hang-at-start". An empty string clears the fault.
     """
 
     def __init__(self, folder):
         self._folder = Path(folder)
         self.env = {"PYTHONPATH": Path(__file__).parent, "SHOAL_TEST_FAULTS": folder}
 
-    def order(self, rank, text):
+    def inject(self, rank, fault):
         draft = self._folder / "draft"
-        draft.write_text(text)
+        draft.write_text(fault)
         draft.replace(self._folder / str(rank))
 
     def hang(self, rank):
         """Returns once the rank is stuck in a step."""
-        self.order(rank, "hang")
+        self.inject(rank, "hang")
         wait_until((self._folder / "hanging").exists)
 
 
@@ -89,14 +89,14 @@ def is_healthy(server):
 
 def load(server, faults):
     """One slow request running and two queued behind it. Needs --max-batch-size 1."""
-    faults.order(0, "sleep 0.02")
+    faults.inject(0, "sleep 0.02")
     streams = [Stream(server).wait_tokens(), Stream(server), Stream(server)]
     wait_until(lambda: server.metric("tgi_queue_size") == 2)
     return streams
 
 
 class Footprint:
-    """A running launcher's processes, socket folder and shared memory, to look for afterwards."""
+    """A running launcher's processes, socket folder and shared memory, to check for leaks."""
 
     def __init__(self, server):
         launcher = psutil.Process(server.pid)

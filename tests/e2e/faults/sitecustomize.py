@@ -1,4 +1,7 @@
-"""Makes a real shard misbehave as the file $SHOAL_TEST_FAULTS/<rank> says. See `Faults`."""
+"""Injects the fault named in the file $SHOAL_TEST_FAULTS/<rank> into a real shard.
+
+Python imports this module at start-up, because `Faults` puts its folder on PYTHONPATH.
+"""
 
 import importlib.abc
 import importlib.machinery
@@ -8,7 +11,7 @@ import time
 from pathlib import Path
 
 
-def orders():
+def current_fault():
     rank = sys.orig_argv[sys.orig_argv.index("--rank") + 1] if "--rank" in sys.orig_argv else None
     path = Path(os.environ["SHOAL_TEST_FAULTS"], rank or os.environ.get("RANK", "none"))
     return path.read_text().split() if path.exists() else []
@@ -16,8 +19,9 @@ def orders():
 
 def faulty(step):
     def wrapper(*arguments, **keywords):
+        # Warm-up runs steps too. Only those that the router asked for are faulty.
         serving = sys._getframe(1).f_globals["__name__"] == "shoal_shard.servicer"
-        match orders() if serving else []:
+        match current_fault() if serving else []:
             case ["raise"]:
                 raise MemoryError("no room for the injected tensor")
             case ["die"]:
@@ -26,7 +30,7 @@ def faulty(step):
                 time.sleep(float(seconds))
             case ["hang"]:
                 Path(os.environ["SHOAL_TEST_FAULTS"], "hanging").touch()
-                while orders() == ["hang"]:
+                while current_fault() == ["hang"]:
                     time.sleep(0.01)
         return step(*arguments, **keywords)
 
@@ -48,7 +52,7 @@ class PatchOnImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-match orders():
+match current_fault():
     case ["die-at-start"]:
         print("libexample.so: cannot open shared object file", file=sys.stderr, flush=True)
         os._exit(127)
