@@ -2,16 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= proto
 
-.PHONY: install run test test-gpu bench-gpu soak lint proto check-proto check-wheel check-examples check-oldest
+.PHONY: install run test test-gpu bench-gpu soak lint proto
+.PHONY: check-proto check-wheel check-examples check-oldest
 
 install: .venv/installed
 
-# TGI's client is for the tests, and its own pins would drag huggingface_hub years back.
-.venv/installed: pyproject.toml requirements/dev.txt requirements/pins.txt
+.venv/installed: pyproject.toml requirements/dev.txt requirements/pins.txt \
+		requirements/tgi-client.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements/pins.txt \
 		--requirement requirements/dev.txt --editable '.[otlp,plot]'
-	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0
+	$(BIN)/pip install --quiet --no-deps --requirement requirements/tgi-client.txt
 	touch $@
 
 run: install
