@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= proto
 
-.PHONY: install run test test-gpu bench-gpu soak lint proto
+.PHONY: install run test test-all test-gpu bench-gpu soak lint proto
 .PHONY: check-proto check-wheel check-examples check-oldest
 
 install: .venv/installed
@@ -19,6 +19,9 @@ run: install
 	$(BIN)/shoal serve $(ARGS)
 
 test: install
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+test-all: install
 	$(BIN)/pytest $(ARGS)
 
 test-gpu: install

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+pytest_plugins = ["tests.tiers"]
+
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it once, when it is first imported
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
 # Under nohup, SIGHUP is ignored, and servers would inherit that. They do not inherit a handler.

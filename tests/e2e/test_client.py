@@ -86,6 +86,7 @@ def test_a_killed_job_ends_as_an_undisturbed_one_does(server, tmp_path):
     assert results[1]["generated_text"][:40] != results[5]["generated_text"][:40]
 
 
+@pytest.mark.slow
 def test_batch_starts_a_server_of_its_own(tiny_llama, tmp_path):
     output = tmp_path / "out.jsonl"
     command = [*shoal_command(), "batch", "-", "--output", output, "--model-id", tiny_llama]

@@ -52,6 +52,7 @@ def assert_group_failed(server, streams, footprint, rank, within):
     return [stream.error for stream in streams]
 
 
+@pytest.mark.slow
 def test_a_rank_is_killed(launch, faults):
     server = launch("--max-batch-size", 1).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
@@ -73,6 +74,7 @@ def test_a_rank_raises_and_every_process_logs_json(launch, faults):
     assert "Once upon a time" not in server.logs
 
 
+@pytest.mark.slow
 def test_a_rank_freezes(launch, faults):
     server = launch("--max-batch-size", 1, "--shard-timeout", 2).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
@@ -80,6 +82,7 @@ def test_a_rank_freezes(launch, faults):
     assert_group_failed(server, streams, footprint, rank=1, within=2 + DETECTION_SECONDS)
 
 
+@pytest.mark.slow
 def test_a_step_never_returns(launch, faults):
     server = launch("--max-batch-size", 1, "--step-timeout", 2).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
@@ -87,6 +90,7 @@ def test_a_step_never_returns(launch, faults):
     assert_group_failed(server, streams, footprint, rank=1, within=2 + DETECTION_SECONDS)
 
 
+@pytest.mark.slow
 def test_a_busy_server_is_healthy_and_sigterm_lets_it_finish(launch, faults):
     limits = ["--max-batch-size", 1, "--max-concurrent-requests", 2]
     server = launch(*limits, "--shard-timeout", 2, "--step-timeout", 60, shards=1).wait_ready()
@@ -115,6 +119,7 @@ def test_a_busy_server_is_healthy_and_sigterm_lets_it_finish(launch, faults):
     footprint.wait_gone()
 
 
+@pytest.mark.slow
 def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(launch, faults):
     port, grpc_port = free_ports(2)
     same_flags = ["--port", port, "--grpc-port", grpc_port]
@@ -149,6 +154,7 @@ def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(laun
     footprint.wait_gone()
 
 
+@pytest.mark.slow
 def test_requests_that_outlast_the_termination_timeout_get_an_error(launch, faults):
     server = launch("--graceful-termination-timeout", 0.5, shards=1).wait_ready()
     faults.inject(0, "sleep 0.02")
@@ -158,6 +164,7 @@ def test_requests_that_outlast_the_termination_timeout_get_an_error(launch, faul
     assert server.wait_exit() == 0
 
 
+@pytest.mark.slow
 def test_recovery(launch, faults):
     server = launch("--max-shard-restarts", 3).wait_ready()
     footprint, router = Footprint(server), server.router_pid
@@ -191,6 +198,7 @@ def test_recovery(launch, faults):
     assert_group_failed(server, [], footprint, rank=0, within=DETECTION_SECONDS)
 
 
+@pytest.mark.slow
 def test_replacements_that_cannot_start_end_the_wait(launch, faults):
     server = launch("--max-shard-restarts", 1, shards=1).wait_ready()
     footprint = Footprint(server)

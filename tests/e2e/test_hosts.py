@@ -14,6 +14,8 @@ from shoal_proto import shard_pb2, shard_pb2_grpc
 from tests.e2e.faults import Faults, Stream, is_healthy
 from tests.e2e.harness import START_SECONDS, free_ports, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 SECRET = {"SHOAL_SHARD_SECRET": "the right secret"}
 
 

@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.e2e.harness import serve
 from tests.shard.models.checkpoints import save_adapter
 
+pytestmark = pytest.mark.slow
+
 # Longer than a block, so that a second request could take it from the prefix cache.
 STORY = "The ferry left the harbour at dawn, and the gulls followed it out to sea. " * 4 + "At noon"
 PROMPTS = ["The capital of France is", "def add(a, b):", STORY]

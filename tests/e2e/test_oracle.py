@@ -48,6 +48,7 @@ def ask(server, prompt, **parameters):
 
 
 @pytest.mark.parametrize(("model_id", "shards"), [(GPT2, 2), (SMOLLM, 3)])
+@pytest.mark.slow
 def test_float32_matches_transformers_alone_batched_chunked_and_sharded(model_id, shards):
     def answers(*flags):
         # Without a prefix cache, so that the batch computes its prompts again.

@@ -62,6 +62,7 @@ def test_an_unseeded_request_reports_a_seed_that_replays_it(server):
     assert exactly(server.generate(**request, seed=first["details"]["seed"])) == exactly(first)
 
 
+@pytest.mark.slow
 def test_in_small_chunks_with_preemption_and_two_steps_in_flight(alone):
     flags = ["--max-batch-prefill-tokens", 13, "--max-batch-total-tokens", 160]
     with serve("--model-id", SMOLLM, *flags, "--steps-in-flight", 2) as server:
@@ -79,6 +80,7 @@ def test_in_small_chunks_with_preemption_and_two_steps_in_flight(alone):
         assert stopped == alone[3] and decodes == len(stopped[1][1]) < 40
 
 
+@pytest.mark.slow
 def test_with_speculation_on_one_thread_and_no_prefix_cache(alone):
     flags = ["--speculate", 4, "--threads", 1, "--max-batch-prefill-tokens", 256]
     with serve("--model-id", SMOLLM, *flags, env={"PREFIX_CACHING": 0}) as server:

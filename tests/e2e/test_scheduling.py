@@ -7,6 +7,8 @@ import pytest
 from tests.e2e.harness import serve, wait_until
 from tests.e2e.traffic import PASSAGE, all_at_once, one_by_one, salted
 
+pytestmark = pytest.mark.slow
+
 CHUNK = 32
 REQUEST_SLOTS = 12
 CACHE = 4096

@@ -76,6 +76,7 @@ def test_nowhere_to_put_the_sockets(monkeypatch):
     assert refusal.match("/tmp: Read-only file system; choose another --shard-uds-path")
 
 
+@pytest.mark.slow
 def test_an_unsupported_architecture(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "t5")
     config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
@@ -84,6 +85,7 @@ def test_an_unsupported_architecture(tiny_llama, tmp_path):
     assert "t5" in line.lower().replace(str(folder).lower(), "") and "encoder" in line
 
 
+@pytest.mark.slow
 def test_too_little_memory(tiny_llama):
     line, _ = fail_to_start("--model-id", tiny_llama, "--max-batch-total-tokens", 10**11)
     assert "--max-batch-total-tokens" in line and "memory" in line
@@ -97,6 +99,7 @@ def test_a_rank_dies(tiny_llama, tmp_path):
     assert "The stderr of shard rank 1 ends:\n    | libexample.so: cannot open" in log
 
 
+@pytest.mark.slow
 def test_a_rank_never_appears(tiny_llama, tmp_path):
     faults = Faults(tmp_path)
     faults.inject(1, "hang-at-start")
@@ -120,6 +123,7 @@ def test_a_private_server_that_cannot_start_raises_its_reason():
         local_server(["--model-id", "/absent"]).__enter__()
 
 
+@pytest.mark.slow
 def test_tgis_command_serves_and_is_not_held_to_a_low_limit_of_open_files(tiny_llama):
     program = [Path(sys.executable).with_name("text-generation-launcher")]
     limited = ["sh", "-c", 'ulimit -Sn 100 && exec "$@"', "sh"]
