@@ -1,6 +1,6 @@
-"""The one thread that computes. It runs numbered calls in order, however they arrive.
+"""The one thread that computes. It runs numbered calls in order, even if they arrive out of order.
 
-After a call raises, nothing else runs: the ranks may no longer agree on anything.
+After a call raises, every later call fails too, because the ranks' states may have diverged.
 """
 
 import threading
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 
 class OutOfOrder(Exception):
-    """The call belongs to another epoch, or repeats a step."""
+    """The call belongs to another epoch, repeats a step, or came before warm-up."""
 
 
 class _Task(NamedTuple):
@@ -30,8 +30,8 @@ class ComputeThread:
     def __init__(self) -> None:
         self.failure: BaseException | None = None
         self._watchers: set[Callable[[], None]] = set()
-        self._jobs: SimpleQueue[_Task] = SimpleQueue()
-        self._early: dict[int, _Task] = {}
+        self._tasks: SimpleQueue[_Task] = SimpleQueue()
+        self._early: dict[int, _Task] = {}  # calls that arrived before their turn, by step
         self._epoch: int | None = None
         self._next_step = 0
         self._busy_since: float | None = None
@@ -43,13 +43,16 @@ class ComputeThread:
         return 0.0 if since is None else time.monotonic() - since
 
     def run(self, work: Callable[[], _T], order: shard_pb2.Order | None = None) -> _T:
-        """Waits for `work`, which runs in its turn if it has an order, and otherwise next."""
+        """Runs `work` on the compute thread, and waits for its result.
+
+        With an `order`, it runs after all earlier steps of its epoch. Without, it just queues.
+        """
         result: Future[_T] = Future()
-        self._jobs.put(_Task(work, order, result))
+        self._tasks.put(_Task(work, order, result))
         return result.result()
 
     def begin_epoch(self, epoch: int) -> None:
-        """To be called from inside `run`."""
+        """Restarts the numbering of steps. Call it only from work that `run` is running."""
         self._epoch, self._next_step = epoch, 0
         self._refuse_early(OutOfOrder(f"epoch {epoch} has begun"))
 
@@ -60,6 +63,7 @@ class ComputeThread:
 
     @contextmanager
     def watch(self, on_failure: Callable[[], None]) -> Iterator[None]:
+        """Calls `on_failure` if the thread has failed, or if it fails inside this block."""
         self._watchers.add(on_failure)
         try:
             if self.failure:
@@ -70,36 +74,36 @@ class ComputeThread:
 
     def _serve(self) -> None:
         while True:
-            job = self._early.pop(self._next_step, None) or self._jobs.get()
-            order = job.order
+            task = self._early.pop(self._next_step, None) or self._tasks.get()
+            order = task.order
             if self.failure:
-                job.result.set_exception(self.failure)
+                task.result.set_exception(self.failure)
             elif order is None:
-                self._execute(job)
+                self._execute(task)
             elif (
                 order.epoch != self._epoch
                 or order.step < self._next_step
                 or order.step in self._early
             ):
-                job.result.set_exception(
+                task.result.set_exception(
                     OutOfOrder(
                         f"got step {order.step} of epoch {order.epoch}, but step "
                         f"{self._next_step} of epoch {self._epoch} is next"
                     )
                 )
             elif order.step > self._next_step:
-                self._early[order.step] = job
+                self._early[order.step] = task
             else:
                 self._next_step += 1
-                self._execute(job)
+                self._execute(task)
 
-    def _execute(self, job: _Task) -> None:
+    def _execute(self, task: _Task) -> None:
         self._busy_since = time.monotonic()
         try:
-            job.result.set_result(job.work())
+            task.result.set_result(task.work())
         except BaseException as error:
             self.fail(error)
-            job.result.set_exception(error)
+            task.result.set_exception(error)
             self._refuse_early(error)
         finally:
             self._busy_since = None

@@ -1,4 +1,4 @@
-"""What a shard is told at start. The launcher's settings hold the defaults and the help."""
+"""A shard's configuration. The defaults and the help text are in the launcher's settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A shard's life: load, listen, and serve until told to stop or until a step fails."""
+"""A shard's main function: load the model, then serve until a signal or a failed step."""
 
 import gc
 import logging
@@ -21,16 +21,16 @@ logger = logging.getLogger(__name__)
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
-    ("grpc.so_reuseport", 0),  # a second shard on this port is a mistake, not a replica
+    ("grpc.so_reuseport", 0),  # so that a second shard on this port fails to start
     # The router pings to find frozen shards, at a rate of its choosing.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-# A call that came early holds a thread until its turn, so there must be more than are in flight.
+# A call that arrives before its turn blocks a thread, so this must exceed the calls in flight.
 _RPC_THREADS = 64
 # How long a failed shard stays up, so that the router hears its error and not a closed socket.
-_LAST_WORDS_SECONDS = 1.0
+_LINGER_SECONDS = 1.0
 
 
 def serve(config: ShardConfig) -> None:
@@ -38,16 +38,17 @@ def serve(config: ShardConfig) -> None:
     if not config.listen.startswith("unix:") and not config.shard_secret:
         raise StartupError(f"a shard that listens on TCP ({config.listen}) needs --shard-secret")
     credentials = _credentials(config)
-    worker, started = ComputeThread(), time.perf_counter()
+    compute, started = ComputeThread(), time.perf_counter()
     try:  # on the compute thread, because CUDA's current device belongs to a thread
-        loaded = worker.run(lambda: load_model(config, RankGroup.join(config)))
+        loaded = compute.run(lambda: load_model(config, RankGroup.join(config)))
     except CollectiveError as error:
         raise StartupError(f"lost another rank while loading: {error}") from error
     logger.info("Loaded %s in %.1f s", loaded.description, time.perf_counter() - started)
-    gc.freeze()  # a full collection over torch's and transformers' objects would stall a step
+    # A full garbage collection over torch's and transformers' objects would stall a step.
+    gc.freeze()
 
     server = grpc.server(ThreadPoolExecutor(_RPC_THREADS), options=_OPTIONS)
-    shard_pb2_grpc.add_ShardServicer_to_server(ShardServicer(config, loaded, worker), server)
+    shard_pb2_grpc.add_ShardServicer_to_server(ShardServicer(config, loaded, compute), server)
     try:
         if credentials:
             server.add_secure_port(config.listen, credentials)
@@ -60,13 +61,13 @@ def serve(config: ShardConfig) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     server.start()
-    with worker.watch(stop.set):
+    with compute.watch(stop.set):
         stop.wait()
-    if failure := worker.failure:
+    if failure := compute.failure:
         if not isinstance(failure, StartupError):  # the router reports those
             expected = isinstance(failure, CollectiveError)
             logger.error("Step failed: %s", failure, exc_info=None if expected else failure)
-        time.sleep(_LAST_WORDS_SECONDS)
+        time.sleep(_LINGER_SECONDS)
     server.stop(grace=None).wait(1)
     if failure:
         raise SystemExit(1)

@@ -1,4 +1,7 @@
-"""The shard protocol's calls. gRPC threads only hand work over, so Health always answers."""
+"""The shard's gRPC service.
+
+gRPC threads hand all computation to the compute thread, so Health answers even during a step.
+"""
 
 import hmac
 import logging
@@ -9,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import grpc
-import torch
 
 from shoal_proto import SHARD_PROTOCOL_VERSION, shard_pb2, shard_pb2_grpc
 from shoal_shard.compute_thread import ComputeThread, OutOfOrder
@@ -26,11 +28,11 @@ _Context = grpc.ServicerContext
 
 
 class ShardServicer(shard_pb2_grpc.ShardServicer):
-    def __init__(self, config: ShardConfig, loaded: LoadedModel, worker: ComputeThread) -> None:
+    def __init__(self, config: ShardConfig, loaded: LoadedModel, compute: ComputeThread) -> None:
         self._config = config
         self._model = loaded.model
         self._info = _describe(config, loaded)
-        self._worker = worker
+        self._compute = compute
         self._runner: Runner | None = None
         self._warmed: tuple[shard_pb2.WarmupRequest, shard_pb2.WarmupResponse] | None = None
 
@@ -50,7 +52,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             return self._warmed[1]
 
         with self._answering(context):
-            return self._worker.run(work)
+            return self._compute.run(work)
 
     def Prefill(
         self, request: shard_pb2.PrefillRequest, context: _Context
@@ -67,7 +69,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
     ) -> shard_pb2.FilterBatchResponse:
         with self._answering(context):
             runner = self._warm_runner()
-            self._worker.run(lambda: runner.remove(request.removed_rows), request.order)
+            self._compute.run(lambda: runner.remove(request.removed_rows), request.order)
             return shard_pb2.FilterBatchResponse()
 
     def ClearCache(
@@ -75,11 +77,11 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
     ) -> shard_pb2.ClearCacheResponse:
         def work() -> None:
             runner.clear()
-            self._worker.begin_epoch(request.epoch)
+            self._compute.begin_epoch(request.epoch)
 
         with self._answering(context):
             runner = self._warm_runner()
-            self._worker.run(work)
+            self._compute.run(work)
             return shard_pb2.ClearCacheResponse()
 
     def Health(
@@ -88,12 +90,12 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         with self._answering(context):
             over = threading.Event()
             if request.wait_seconds and context.add_callback(over.set):
-                with self._worker.watch(over.set):
+                with self._compute.watch(over.set):
                     over.wait(request.wait_seconds)
-            if self._worker.failure:
-                raise self._worker.failure
+            if self._compute.failure:
+                raise self._compute.failure
             return shard_pb2.HealthResponse(
-                busy_seconds=self._worker.busy_seconds,
+                busy_seconds=self._compute.busy_seconds,
                 in_collective=self._model.backend.in_collective,
             )
 
@@ -101,11 +103,13 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         self, order: shard_pb2.Order, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence]
     ) -> shard_pb2.StepResponse:
         runner = self._warm_runner()
-        finish = self._worker.run(lambda: runner.step(step, new), order)
+        finish = self._compute.run(lambda: runner.step(step, new), order)
         try:
-            response = finish()  # here, so that the compute thread can start the next step
+            # Wait for the results on this gRPC thread, so that the compute thread can start the
+            # next step.
+            response = finish()
         except Exception as error:
-            self._worker.fail(error)
+            self._compute.fail(error)
             raise
         return response if self._config.rank == 0 else shard_pb2.StepResponse()
 
@@ -116,7 +120,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 
     @contextmanager
     def _answering(self, context: _Context) -> Iterator[None]:
-        """Checks the caller, and turns an error into the status that the protocol gives it."""
+        """Checks the caller's secret, and turns an exception into the protocol's gRPC status."""
         if secret := self._config.shard_secret:
             given = str(dict(context.invocation_metadata()).get("authorization", ""))
             if not hmac.compare_digest(given.encode(), f"Bearer {secret}".encode()):
@@ -134,7 +138,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 
 
 def _describe(config: ShardConfig, loaded: LoadedModel) -> shard_pb2.InfoResponse:
-    model, device = loaded.model, loaded.model.backend.device
+    model, hardware = loaded.model, loaded.model.backend.hardware
     return shard_pb2.InfoResponse(
         protocol_version=SHARD_PROTOCOL_VERSION,
         instance=secrets.token_hex(8),
@@ -148,8 +152,8 @@ def _describe(config: ShardConfig, loaded: LoadedModel) -> shard_pb2.InfoRespons
         vocab_size=model.vocab_size,
         max_positions=model.max_positions,
         adapters=list(config.lora_adapters),
-        device=device.type,
-        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        device=hardware.torch_device.type,
+        device_name=hardware.name,
         paged=model.paged,
         parameters=PARAMETERS,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from shoal_proto import shard_pb2
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.backends import create_backend
 from shoal_shard.config import ShardConfig
 from shoal_shard.hardware.ranks import RankGroup
@@ -54,7 +55,9 @@ def make_backend(name, dtype=torch.float32, **changes):
 class Driver:
     """Hands out blocks and keeps each row's place, so that a test only says what to compute."""
 
-    def __init__(self, path, *, group=None, rows=8, length=256, step_tokens=256, **changes):
+    def __init__(
+        self, path, *, group=None, rows=8, length=256, step_tokens=256, compiled=True, **changes
+    ):
         config = shard_config(model_path=Path(path), **changes)
         self.model = load_model(config, group or RankGroup()).model
         limits = shard_pb2.WarmupRequest(
@@ -66,8 +69,9 @@ class Driver:
         )
         self.block_size = self.model.backend.block_size
         self.runner = Runner(self.model, Sampler(self.model.backend, config, [0]), limits)
-        self.model.allocate_cache(rows * -(-length // self.block_size))
-        self.runner.compile()
+        self.model.allocate_cache(rows * ceil_div(length, self.block_size))
+        if compiled:
+            self.runner.compile()
         self.clear()
 
     def clear(self):

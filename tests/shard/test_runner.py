@@ -3,6 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shoal_proto import shard_pb2
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.step import runner
 from tests.shard.support import Driver
 
@@ -32,7 +33,7 @@ def test_prompt_logprobs_match_transformers(driver, tiny_llama, monkeypatch, chu
     driver.add(4, PROMPT[:9])
     driver.add(2, PROMPT, score_from=score_from, top_n=2, parameters={"temperature": 0.1})
     logprobs, likeliest = [], []
-    for _ in range(-(-len(PROMPT) // chunk) + 1):
+    for _ in range(ceil_div(len(PROMPT), chunk) + 1):
         for entry, scores in driver.step(chunk).prompt_scores.items():
             assert (entry, scores.first_position) == (1, score_from + len(logprobs))
             logprobs += scores.logprobs

@@ -10,9 +10,8 @@ from scipy import stats
 
 from shoal_shard.backends import noise
 from shoal_shard.hardware.staging import Staging
+from shoal_shard.sampling.draws import Draw, SequenceOptions
 from shoal_shard.sampling.sampler import Sampler
-from shoal_shard.step.reading import Draw
-from shoal_shard.step.rows import SequenceOptions
 from tests.shard.support import DEFAULTS, make_backend
 
 VOCAB = 1003
@@ -45,7 +44,7 @@ def sample(backend, logits, requests):
         table[row, : len(tokens)] = torch.tensor(tokens)
         draws.append(Draw(row, sequence, row, len(tokens), row, mask, None))
     logits = logits.clone()
-    run = Sampler(backend, DEFAULTS, EOS).stage(draws, table, Staging(1 << 20, backend.device))
+    run = Sampler(backend, DEFAULTS, EOS).stage(draws, table, Staging(1 << 20, backend.hardware))
     return logits, *run(logits)
 
 

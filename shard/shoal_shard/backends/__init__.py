@@ -1,4 +1,4 @@
-"""Back ends: the operations that models and sampling are written in, once for each machine."""
+"""Back ends: implementations of the operations that models and sampling are written in."""
 
 import logging
 from importlib import import_module
@@ -8,21 +8,18 @@ import torch
 
 from shoal_shard.backends.base import Backend
 from shoal_shard.config import BACKENDS, ShardConfig, StartupError
+from shoal_shard.hardware.device import Device
 from shoal_shard.hardware.ranks import RankGroup
 
 logger = logging.getLogger(__name__)
 
 
-def choose_dtype(config: ShardConfig, stored: torch.dtype | None) -> torch.dtype:
-    """--dtype, or else the checkpoint's. A GPU takes 16 bits, which its tensor cores need."""
+def choose_dtype(config: ShardConfig, hardware: Device, stored: torch.dtype | None) -> torch.dtype:
+    """--dtype if it is set, or else the device's default for a checkpoint of dtype `stored`."""
     if config.dtype:
         named: torch.dtype = getattr(torch, config.dtype)
         return named
-    if config.device == "cpu":
-        return stored or torch.float32
-    if stored == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.float16
-    return torch.bfloat16  # it has float32's range, so no model overflows
+    return hardware.default_dtype(stored)
 
 
 def create_backend(config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> Backend:

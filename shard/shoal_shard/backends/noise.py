@@ -1,7 +1,7 @@
 """Gumbel noise as a pure function of (seed, position, token).
 
-The argmax of logits plus this noise is a sample from their softmax. No generator has state, so a
-sequence draws the same tokens whatever its neighbours, and however often it is recomputed.
+The argmax of logits plus this noise is a sample from their softmax (the Gumbel-max trick). There is
+no generator state, so a sequence draws the same tokens in any batch, and after any preemption.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ _Integers = TypeVar("_Integers", int, Tensor)
 
 
 def stream(seed: int | None, position: int) -> tuple[int, ...]:
-    """Three int32s: whether there is noise at all, and two keys for `mix`."""
+    """Three int32s that define one draw's noise: 1 to sample or 0 for greedy, and `mix`'s keys."""
     if seed is None:
         return 0, 0, 0
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
@@ -23,7 +23,10 @@ def stream(seed: int | None, position: int) -> tuple[int, ...]:
 
 
 def mix(token: _Integers, first_key: _Integers, second_key: _Integers) -> _Integers:
-    """32 random bits. In 64-bit integers that never overflow, so that every back end agrees."""
+    """Hashes a token id and two keys to 32 random bits.
+
+    No product overflows a signed 64-bit integer, so Python, torch and Numba give the same result.
+    """
     bits = (token + first_key) & 0xFFFFFFFF
     bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
     bits = (bits ^ (bits >> 15) ^ second_key) & 0xFFFFFFFF
@@ -36,5 +39,5 @@ def gumbel(streams: Tensor, vocab_size: int) -> Tensor:
     """[rows, 3] streams to [rows, vocab_size] noise."""
     noisy, first_key, second_key = streams.long()[:, :, None].unbind(1)
     bits = mix(torch.arange(vocab_size, device=streams.device), first_key, second_key)
-    gap = (bits.double() + 0.5) / 2.0**32
+    gap = (bits.double() + 0.5) / 2.0**32  # uniform in (0, 1)
     return -torch.log(-torch.log1p(-gap)) * noisy

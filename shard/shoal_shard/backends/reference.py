@@ -10,11 +10,10 @@ from shoal_shard.backends import noise
 from shoal_shard.backends.base import Activation, AttentionSpec, Backend, KVCache, Matrix, Norm
 from shoal_shard.batch import Batch
 from shoal_shard.config import ShardConfig
-from shoal_shard.hardware import cuda as gpu
-from shoal_shard.hardware import host
 from shoal_shard.hardware.ranks import RankGroup
 
-_MOST_SCORES = 1 << 26  # held at once, so that a long chunk needs no more memory than a short one
+# The most attention scores held at once, which bounds the memory that a long chunk needs.
+_MOST_SCORES = 1 << 26
 
 
 class ReferenceBackend(Backend):
@@ -25,13 +24,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> None:
         super().__init__(config, group, dtype)
-        self._memory_fraction = config.cuda_memory_fraction
         torch.set_num_threads(self.threads)
-
-    def free_memory(self) -> int:
-        if self.device.type == "cpu":
-            return host.cache_allowance(self.group.host_ranks)
-        return gpu.free_memory(self._memory_fraction)
 
     def matrix(self, weight: Tensor, bias: Tensor | None, *, exact: bool = False) -> Matrix:
         data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -107,7 +100,8 @@ class ReferenceBackend(Backend):
 
     def keep_best(self, logits: Tensor, keys: Tensor, limits: Tensor, *, by_mass: bool) -> None:
         weights = logits.softmax(1) if by_mass else (logits > -math.inf).float()
-        # Integers in the order of the keys; the cutoff is built from its highest bit down.
+        # Map the float keys to integers that sort the same way. Then find the cut-off by binary
+        # search, one bit at a time from the highest.
         bits = (keys + 0.0).view(torch.int32).long()
         ranks = torch.where(bits < 0, ~bits, bits + 2**31)
         cutoff = torch.zeros_like(ranks[:, :1])
@@ -124,7 +118,7 @@ class ReferenceBackend(Backend):
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """x is [tokens, heads, head size] and angles [tokens, rotated columns]."""
+    """RoPE. x is [tokens, heads, head size] and angles [tokens, rotated columns]."""
     cos, sin = angles[:, None].chunk(2, dim=-1)
     a, b = x[..., : angles.shape[1]].chunk(2, dim=-1)
     rest = x[..., angles.shape[1] :]

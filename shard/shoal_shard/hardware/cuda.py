@@ -1,63 +1,127 @@
-"""What a shard asks of its GPU besides arithmetic, on any back end: its memory and its clock."""
+"""An NVIDIA GPU as a device. The host only queues work, so clocks and transfers use CUDA events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from shoal_shard.config import StartupError
+from shoal_shard.hardware.device import Device, UploadBuffer
 
-# Of the card's memory: for fragmentation, and for what CUDA and NCCL allocate on first use.
+# The share of the GPU's memory that is left unused, for fragmentation and for what CUDA and NCCL
+# allocate on first use.
 _MARGIN = 0.03
 
 
-def select(index: int) -> None:
-    """Makes this GPU the calling thread's own."""
-    if not torch.backends.cuda.is_built():
-        raise StartupError(f"torch {torch.__version__} has no CUDA; use --device cpu")
-    if index >= (count := torch.cuda.device_count()):
-        raise StartupError(
-            f"this shard needs GPU {index}, but {count} can be seen; "
-            "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
-        )
-    try:
-        torch.cuda.set_device(index)
-    except RuntimeError as error:
-        raise StartupError(f"cannot use GPU {index}: {str(error).splitlines()[0]}") from error
+class CudaDevice(Device):
+    collectives_backend = "cpu:gloo,cuda:nccl"
+    timed_prefill_tokens = 2048
+
+    def __init__(self, index: int = 0, memory_fraction: float = 1.0) -> None:
+        self.torch_device = torch.device("cuda", index)
+        self._memory_fraction = memory_fraction
+
+    @classmethod
+    def open(cls, index: int, memory_fraction: float) -> "CudaDevice":
+        """Checks that the GPU can be used, and makes it the calling thread's current device."""
+        if not torch.backends.cuda.is_built():
+            raise StartupError(f"torch {torch.__version__} has no CUDA; use --device cpu")
+        if index >= (count := torch.cuda.device_count()):
+            raise StartupError(
+                f"this shard needs GPU {index}, but {count} can be seen; "
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+            )
+        try:
+            torch.cuda.set_device(index)
+        except RuntimeError as error:
+            raise StartupError(f"cannot use GPU {index}: {str(error).splitlines()[0]}") from error
+        return cls(index, memory_fraction)
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.torch_device)
+
+    def default_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        """Always 16 bits, which the tensor cores need."""
+        if stored == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.float16
+        return torch.bfloat16  # it has float32's range, so no model overflows
+
+    def memory_for_weights(self) -> int | None:
+        return None
+
+    def memory_for_cache(self, host_ranks: int, *, size_is_explicit: bool) -> int:
+        """What is free within --cuda-memory-fraction. Also caps torch's allocator to match."""
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        held = torch.cuda.memory_reserved()
+        room = min(free, self._memory_fraction * total - held)
+        # Without a cap, torch's caching allocator would grow into what CUDA and NCCL need.
+        torch.cuda.set_per_process_memory_fraction(max(0.0, (held + room) / total - _MARGIN / 3))
+        return int(room - _MARGIN * total)
+
+    def working_memory(self, worst_step: Callable[[], object]) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        worst_step()
+        return torch.cuda.max_memory_reserved() - before
+
+    def priming_step_sizes(self, max_step_tokens: int) -> list[int]:
+        # CUDA loads each of cuBLAS's kernels on first use, and torch's allocator starts empty.
+        return [max_step_tokens >> halvings for halvings in range(max_step_tokens.bit_length())]
+
+    def timestamp(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        _wait_for(end)
+        return float(start.elapsed_time(end)) / 1000
+
+    def upload_buffer(self, words: int) -> UploadBuffer:
+        return _PinnedBuffer(words, self.torch_device)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        if not tensors:
+            return lambda: []
+        flat = [tensor.flatten() for tensor in tensors]
+        words = torch.cat([x.view(torch.int32) if x.is_floating_point() else x.int() for x in flat])
+        host = words.to("cpu", non_blocking=True)  # torch allocates pinned memory for this
+        arrived = self.timestamp()
+
+        def wait() -> list[np.ndarray]:
+            _wait_for(arrived)
+            parts = host.split([len(x) for x in flat])
+            return [
+                (part.view(torch.float32) if like.is_floating_point() else part)
+                .view(like.shape)
+                .numpy()
+                for part, like in zip(parts, tensors, strict=True)
+            ]
+
+        return wait
 
 
-def working_memory(step: Callable[[], object]) -> int:
-    """The bytes that `step` takes from the GPU at its peak, beyond those held already."""
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    step()
-    return torch.cuda.max_memory_reserved() - before
+class _PinnedBuffer(UploadBuffer):
+    """The host side is pinned (page-locked), so that an upload does not block the host."""
+
+    def __init__(self, words: int, device: torch.device) -> None:
+        host = torch.empty(words, dtype=torch.int32, pin_memory=True)
+        super().__init__(host, torch.zeros_like(host, device=device))
+        self._uploaded = torch.cuda.Event()
+
+    def upload(self, words: int) -> None:
+        self.device[:words].copy_(self.host[:words], non_blocking=True)
+        self._uploaded.record()
+
+    def wait_for_upload(self) -> None:
+        self._uploaded.synchronize()  # returns at once, unless the GPU is a whole step behind
 
 
-def free_memory(fraction: float) -> int:
-    """What this process may still take within `fraction` of the GPU. Holds torch to that too."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    held = torch.cuda.memory_reserved()
-    room = min(free, fraction * total - held)
-    # Or torch's cache of freed memory would grow into what CUDA and NCCL allocate for themselves.
-    torch.cuda.set_per_process_memory_fraction(max(0.0, (held + room) / total - _MARGIN / 3))
-    return int(room - _MARGIN * total)
-
-
-def mark() -> torch.cuda.Event:
-    """The moment at which the GPU finishes the work queued so far."""
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
-
-
-def wait_for(event: torch.cuda.Event) -> None:
-    """From any thread. One that has chosen no device would open a context on GPU 0."""
+def _wait_for(event: torch.cuda.Event) -> None:
+    # This may run on a gRPC thread, which would otherwise open a CUDA context on GPU 0.
     torch.cuda.set_device(event.device)
     event.synchronize()
-
-
-def seconds_between(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
-    wait_for(end)
-    return float(start.elapsed_time(end)) / 1000

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, inside a container too."""
+"""The cores and memory that this process may use, within any cgroup limits of its container."""
 
 import math
 import os
@@ -12,7 +12,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """Physical cores: a second thread on a core only competes for its multipliers."""
+    """The usable physical cores. Hyperthreads do not help, as they share the arithmetic units."""
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     limits = [allowed, psutil.cpu_count(logical=False) or logical]
@@ -37,12 +37,12 @@ def available_memory() -> int:
 
 
 def cache_allowance(host_ranks: int) -> int:
-    """What one rank's KV cache takes by default: all of them together, a quarter."""
+    """One rank's default KV cache size. A host's ranks share a quarter of its available memory."""
     return available_memory() // 4 // host_ranks
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, under version 2 or version 1."""
+    """The directories of this process's cgroup and its ancestors, for cgroup v2 or v1."""
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -51,13 +51,13 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
-    """Empty if a file is missing or says that there is no limit."""
+    """The integers in these files, or an empty list if a file is missing or says "no limit"."""
     words = [word for name in names for word in _read(group / name).split() or [""]]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
 def _reclaimable(group: Path) -> int:
-    """Usage counts cached files, such as the checkpoint that was just read."""
+    """The cgroup's page cache, which counts as usage although the kernel can free it."""
     counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
     names = ("active_file", "inactive_file")
     return sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in names)

@@ -1,4 +1,4 @@
-"""The ranks that hold one model between them, and their collectives over torch.distributed."""
+"""The tensor-parallel group of ranks, and its collectives over torch.distributed."""
 
 import os
 import socket
@@ -15,8 +15,11 @@ from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 from torch.nn.functional import pad
 
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.config import ShardConfig, StartupError
-from shoal_shard.hardware import cuda as gpu
+from shoal_shard.hardware import open_device
+from shoal_shard.hardware.cpu import CpuDevice
+from shoal_shard.hardware.device import Device
 
 _T = TypeVar("_T")
 
@@ -26,36 +29,42 @@ class CollectiveError(Exception):
 
 
 class RankGroup:
+    """This rank's view of the group. All ranks must call the same collectives in the same order."""
+
     def __init__(
-        self, rank: int = 0, size: int = 1, device: str = "cpu", timeout: float = 600.0
+        self, rank: int = 0, size: int = 1, hardware: Device | None = None, timeout: float = 600.0
     ) -> None:
         self.rank = rank
         self.size = size
-        self.device = torch.device(device)
+        self.hardware = hardware or CpuDevice()
+        self.device = self.hardware.torch_device
         self.timeout = timeout
-        self.waiting = False
+        self.waiting = False  # whether this rank is inside a collective
+        # The number of ranks on this host, which share its cores and memory.
         self.host_ranks = self.share(socket.gethostname()).count(socket.gethostname())
 
     @classmethod
     def join(cls, config: ShardConfig) -> "RankGroup":
-        """Waits for the other ranks. The router notices a lost one long before the timeout here."""
-        device = "cpu" if config.device == "cpu" else f"cuda:{config.device_index}"
-        if config.device == "cuda":
-            gpu.select(config.device_index)
+        """Opens this rank's device, and waits for the other ranks.
+
+        The start-up timeout also applies to later collectives. It need not be short, because the
+        router notices a lost rank by itself.
+        """
+        hardware = open_device(config)
         try:
             if config.world_size > 1:
-                _rendezvous(config)
-            return cls(config.rank, config.world_size, device, config.startup_timeout)
+                _rendezvous(config, hardware)
+            return cls(config.rank, config.world_size, hardware, config.startup_timeout)
         except (RuntimeError, ValueError, CollectiveError) as error:
             raise StartupError(f"cannot join the other ranks: {_first_line(error)}") from error
 
     def split(self, total: int) -> list[range]:
-        """Each rank's part of `total` things, as even as they go."""
-        edges = (-(-total * rank // self.size) for rank in range(self.size + 1))
+        """Divides range(total) among the ranks, as evenly as possible."""
+        edges = (ceil_div(total * rank, self.size) for rank in range(self.size + 1))
         return [range(*pair) for pair in pairwise(edges)]
 
     def share(self, value: _T) -> list[_T]:
-        """Every rank's value, for start-up: it is slow."""
+        """All-gathers a Python object. It is slow, and so is for start-up only."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             with self._collective():
@@ -63,11 +72,12 @@ class RankGroup:
         return values
 
     def any_problem(self, mine: str | None) -> str | None:
-        """The problem of the lowest rank that has one, so that all ranks can act on it alike."""
+        """A collective that gives every rank the first problem that any rank has, or None."""
         problems = enumerate(self.share(mine))
         return next((f"on rank {rank}, {problem}" for rank, problem in problems if problem), None)
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """All-gather: every rank's columns side by side. Rank r has widths[r] of them."""
         if self.size == 1:
             return x
         mine = pad(x, (0, max(widths) - x.shape[1])).contiguous()
@@ -77,7 +87,7 @@ class RankGroup:
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def sum(self, x: Tensor) -> Tensor:
-        """May overwrite `x`."""
+        """All-reduce: the sum of every rank's `x`. It may overwrite `x`."""
         if self.size > 1:
             x = x.contiguous()
             with self._collective():
@@ -97,14 +107,14 @@ class RankGroup:
             self.waiting = False
 
 
-def _rendezvous(config: ShardConfig) -> None:
+def _rendezvous(config: ShardConfig, hardware: Device) -> None:
     timeout = timedelta(seconds=config.startup_timeout)
-    if config.rendezvous.startswith("file:"):  # one host, so nothing need listen beyond it
+    if config.rendezvous.startswith("file:"):  # all ranks are on this host, so use loopback
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     meeting = rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
-    # torchrun keeps its store when it restarts the ranks.
+    # torchrun keeps its store when it restarts the ranks, so each attempt needs its own keys.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"shoal/{attempt}", next(meeting)[0])  # type: ignore[attr-defined]
     store.set(f"rank/{config.rank}", "here")
@@ -115,7 +125,7 @@ def _rendezvous(config: ShardConfig) -> None:
             raise StartupError(f"{names} did not appear within {config.startup_timeout:g} s")
         time.sleep(0.02)
     dist.init_process_group(
-        "gloo" if config.device == "cpu" else "cpu:gloo,cuda:nccl",
+        hardware.collectives_backend,
         store=store,
         rank=config.rank,
         world_size=config.world_size,

@@ -1,78 +1,55 @@
-"""One transfer a step carries all its inputs to the device, and one brings its results back."""
+"""Collects all of a step's inputs in one buffer, so that they reach the device in one transfer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from shoal_shard.hardware import cuda as gpu
+from shoal_shard.arithmetic import round_up
+from shoal_shard.hardware.device import Device
 
 
 class Staging:
-    """Values are written on the host and read through device views, once `upload` has run.
+    """Values are written on the host, and read through device tensors once `upload` has run.
 
-    Sections from `reserve` keep their address for good; those from `put` last for one step. On a
-    CPU the two sides are the same memory.
+    A section from `reserve` keeps its address for good. A section from `put` lasts for one step.
     """
 
-    def __init__(self, words: int, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        self._host = torch.empty(words, dtype=torch.int32, pin_memory=on_gpu)
-        self._device = torch.zeros_like(self._host, device=device) if on_gpu else self._host
-        self._uploaded = torch.cuda.Event() if on_gpu else None
-        self._words = self._host.numpy()
+    def __init__(self, words: int, device: Device) -> None:
+        self._buffer = device.upload_buffer(words)
+        self._host_words = self._buffer.host.numpy()
+        self._device_words = self._buffer.device
         self._reserved = self._used = 0
 
     def reserve(self, words: int) -> tuple[npt.NDArray[np.int32], Tensor]:
+        """A permanent section: the host array to write, and the device tensor to read."""
         section = self._take(words)
         self._reserved = self._used
-        self._words[section] = 0
-        return self._words[section], self._device[section]
+        self._host_words[section] = 0
+        return self._host_words[section], self._device_words[section]
 
     def begin(self) -> None:
-        if self._uploaded:
-            self._uploaded.synchronize()  # long done, unless the device is a whole step behind
+        """Starts a step, and frees the sections that `put` gave to the previous one."""
+        self._buffer.wait_for_upload()
         self._used = self._reserved
 
     def put(self, values: Sequence[int] | npt.NDArray[np.integer]) -> Tensor:
+        """The int32 device tensor that will hold these values after the upload."""
         section = self._take(len(values))
-        self._words[section] = values
-        return self._device[section]
+        self._host_words[section] = values
+        return self._device_words[section]
 
     def put_floats(self, values: Sequence[float]) -> Tensor:
         return self.put(np.array(values, np.float32).view(np.int32)).view(torch.float32)
 
     def upload(self) -> None:
-        if self._uploaded:
-            self._device[: self._used].copy_(self._host[: self._used], non_blocking=True)
-            self._uploaded.record()
+        self._buffer.upload(self._used)
 
     def _take(self, words: int) -> slice:
         start = self._used
-        self._used += -(-words // 4) * 4  # sections are 16-byte aligned
-        if self._used > len(self._words):
-            raise ValueError(f"the step's inputs exceed the {len(self._words)} words staged")
+        self._used += round_up(words, 4)  # sections are 16-byte aligned
+        if self._used > len(self._host_words):
+            raise ValueError(f"the step's inputs exceed the {len(self._host_words)} words staged")
         return slice(start, start + words)
-
-
-def download(tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
-    """Starts one transfer of new int64 and float32 tensors; the function returned waits for it."""
-    if not tensors or tensors[0].is_cpu:
-        return lambda: [tensor.numpy() for tensor in tensors]
-    flat = [tensor.flatten() for tensor in tensors]
-    words = torch.cat([x.view(torch.int32) if x.is_floating_point() else x.int() for x in flat])
-    host, arrived = words.to("cpu", non_blocking=True), gpu.mark()  # torch pins the copy
-
-    def wait() -> list[np.ndarray]:
-        gpu.wait_for(arrived)
-        parts = host.split([len(x) for x in flat])
-        return [
-            (part.view(torch.float32) if like.is_floating_point() else part)
-            .view(like.shape)
-            .numpy()
-            for part, like in zip(parts, tensors, strict=True)
-        ]
-
-    return wait

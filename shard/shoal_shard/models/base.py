@@ -16,7 +16,7 @@ from shoal_shard.models.weights.checkpoint import Checkpoint
 
 
 class PagedAttention:
-    """One layer's attention, with the cache that warm-up gives it."""
+    """One layer's attention over the paged KV cache. Warm-up allocates the cache."""
 
     def __init__(self, backend: Backend, spec: AttentionSpec) -> None:
         self.backend = backend
@@ -30,7 +30,10 @@ class PagedAttention:
 
 @dataclass
 class Parts:
-    """What layers are built from. They register their attention here, to be given a cache."""
+    """Everything that a layer needs to load itself.
+
+    Each attention layer appends itself to `attentions`, so that the model can allocate its cache.
+    """
 
     config: Any  # transformers' config for the architecture
     checkpoint: Checkpoint
@@ -43,7 +46,8 @@ class Parts:
 class Model(ABC):
     # Whether keys and values live in the shared blocks, and not in a cache per sequence.
     paged = True
-    # Whether `forward` is the same back-end calls for every batch, and so can be compiled.
+    # Whether `forward` makes the same back-end calls for every batch and uses no torch operation of
+    # its own, so that it can be recorded once and replayed.
     static = True
 
     def __init__(self, parts: Parts) -> None:
@@ -55,14 +59,15 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """[tokens, hidden size], after the final norm."""
+        """The hidden states after the final norm: [tokens, hidden size]."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary] float32, whole on every rank."""
+        """[rows, vocabulary] float32. Every rank gets the whole vocabulary."""
 
     @property
     def block_bytes(self) -> int:
+        """The memory that one block of the KV cache takes on this rank, over all layers."""
         return sum(self.backend.block_bytes(layer.spec) for layer in self._attentions)
 
     def allocate_cache(self, blocks: int) -> None:
@@ -70,8 +75,8 @@ class Model(ABC):
             layer.cache = self.backend.new_cache(layer.spec, blocks)
 
     def limit_length(self, tokens: int) -> None:
-        """No sequence will be longer. Comes before the first step."""
+        """Tells the model the longest sequence that it will see. Called before the first step."""
         self._rotary.limit_length(tokens)
 
     def release(self, rows: Iterable[int]) -> None:  # noqa: B027
-        """The sequences in these rows have ended."""
+        """Frees any state that the model keeps for these rows, whose sequences have ended."""

@@ -9,10 +9,11 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from shoal_shard.config import ShardConfig, StartupError
 
-# For models with nothing that ends at a position, such as ALiBi and state-space models.
+# The context length of models that state none, such as ALiBi and state-space models.
 _UNLIMITED_POSITIONS = 32768
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-# Where --rope-scaling leaves its result; max_position_embeddings must stay the trained length.
+# The config attribute that holds the context length after --rope-scaling. It is a separate one,
+# because RoPE's formulas need max_position_embeddings to stay the trained length.
 _STRETCHED = "shoal_positions"
 
 
@@ -31,7 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(shard: ShardConfig) -> tuple[Any, bool]:
-    """The config, and whether the model is to run the code that came with it."""
+    """The config, and whether to run the model's remote code: the Python in its repository."""
     path = shard.model_path / "config.json"
     raw = read_json(path)
     _refuse_quantised(raw, path)
@@ -51,16 +52,18 @@ def head_size(config: Any) -> int:
 
 
 def layer_window(config: Any, index: int) -> int | None:
+    """The layer's sliding window, or None if it has full attention."""
     return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
 
 
 def rope_of(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
-    """Empty for a model without rotary positions."""
+    """The RoPE parameters for this type of layer. Empty for a model without RoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope if "rope_type" in rope else rope.get(layer_type) or {}
 
 
 def count_positions(config: Any) -> int:
+    """The model's context length."""
     if stretched := getattr(config, _STRETCHED, 0):
         return stretched
     limits = (getattr(config, key, None) or 0 for key in _POSITION_KEYS)
@@ -74,7 +77,7 @@ def count_positions(config: Any) -> int:
 
 
 def _stretch(config: Any, kind: str, factor: float) -> None:
-    """Replaces whatever scaling the model has."""
+    """Applies --rope-scaling and --rope-factor, in place of any RoPE scaling in the config."""
     rope = rope_of(config)
     if not rope:
         raise StartupError(
@@ -98,7 +101,10 @@ def _refuse_quantised(raw: dict[str, Any], path: Path) -> None:
 
 
 def _runs_own_code(raw: dict[str, Any], path: Path, trusted: bool) -> bool:
-    """Code that transformers has since taken in is never run, trusted or not."""
+    """Whether the model needs its remote code, which requires --trust-remote-code.
+
+    If transformers has the model's classes itself, those are used even with that flag.
+    """
     kind, has_code = raw.get("model_type"), "AutoModelForCausalLM" in (raw.get("auto_map") or {})
     if isinstance(kind, str) and kind in CONFIG_MAPPING:
         classes = set(raw.get("architectures") or ())

@@ -1,7 +1,8 @@
-"""A mixture of experts. Every rank routes every token, and holds its part of every expert.
+"""A mixture of experts (MoE), split by tensor parallelism.
 
-A token's result depends on that token alone: it is routed by its own row of logits, and its
-experts are added in the order of those logits.
+Every rank routes every token, and holds a slice of every expert. A token's result does not depend
+on the batch: it is routed by its own router logits, and its experts' outputs are added in the order
+of those logits.
 """
 
 from collections.abc import Sequence
@@ -20,12 +21,14 @@ class Experts:
     def __init__(
         self, parts: Parts, name: str, inner: int, names: Sequence[str], *, renormalise: bool
     ) -> None:
-        """`names` are an expert's gate, up and down layers.
+        """`names` are the checkpoint's names for an expert's gate, up and down projections.
 
-        With `renormalise`, the shares of a token's chosen experts add up to 1.
+        With `renormalise`, the routing weights of a token's chosen experts add up to 1.
         """
         config, backend = parts.config, parts.backend
-        parts = replace(parts, adapters=())  # an expert sees other rows than the batch lists
+        # No LoRA here: batch.adapters indexes the batch's rows, and an expert sees only some of
+        # them.
+        parts = replace(parts, adapters=())
         self._backend = backend
         self._chosen: int = config.num_experts_per_tok
         self._renormalise = renormalise
@@ -62,17 +65,17 @@ class Experts:
         return self._split.after(total.to(x.dtype).contiguous())
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their float32 shares, both [tokens, chosen]."""
+        """Each token's top-k experts and their float32 routing weights, both [tokens, chosen]."""
         logits = self._backend.linear(x, self._router).float()
         experts = logits.argsort(dim=1, descending=True, stable=True)[:, : self._chosen]
-        # torch takes a softmax over the last dimension one row at a time, each in the same way.
+        # torch computes a softmax over the last dimension row by row, so it is batch-invariant.
         if self._renormalise:
             return experts, logits.gather(1, experts).softmax(1)
         return experts, logits.softmax(1).gather(1, experts)
 
 
 def _locate(parts: Parts, name: str, index: int, inner: int, names: Sequence[str]) -> MlpWeights:
-    """Experts are stored one by one, or stacked as transformers holds them in memory."""
+    """Finds an expert's weights, which are either separate tensors or slices of stacked ones."""
     if f"{name}.gate_up_proj" not in parts.checkpoint:
         return MlpWeights.gated(parts, f"{name}.{index}", inner, names=names)
     hidden, place = parts.config.hidden_size, (index, parts.config.num_experts)

@@ -25,6 +25,7 @@ ACTIVATIONS = {
 
 
 def rms_norm(parts: Parts, name: str, size: int, offset: float = 0.0) -> Norm:
+    """Loads an RMSNorm. `offset` is added to its weight, since Gemma stores the weight minus 1."""
     weight = _vector(parts, f"{name}.weight", size) + offset
     return Norm(weight, None, parts.config.rms_norm_eps, centered=False)
 
@@ -40,7 +41,10 @@ def _vector(parts: Parts, name: str, size: int) -> Tensor:
 
 
 class Heads:
-    """This rank's attention heads, and the KV heads that they read. Ranks may share a KV head."""
+    """This rank's query heads, and the KV heads that they read.
+
+    With grouped-query attention, a KV head whose group spans several ranks is replicated on each.
+    """
 
     def __init__(self, parts: Parts, kv_heads: int) -> None:
         group, heads = parts.backend.group, parts.config.num_attention_heads
@@ -58,7 +62,7 @@ class Heads:
 
 
 class Projections(NamedTuple):
-    """Where a layer's attention weights are."""
+    """Where an attention layer's weights are in the checkpoint."""
 
     heads: Heads
     qkv: Sequence[Piece]  # this rank's queries, then its keys, then its values
@@ -98,7 +102,10 @@ class SelfAttention:
         soft_cap: float | None = None,
         head_norms: Sequence[Norm] = (),
     ) -> None:
-        """`head_norms` is one for each query head and one for each key head, before rotation."""
+        """`head_norms` is for QK-norm: the query heads' norm and the key heads', before RoPE.
+
+        `window` is a sliding window, and `soft_cap` is for soft-capping the attention logits.
+        """
         heads = projections.heads
         self._backend = parts.backend
         self._qkv = Linear(parts, projections.qkv)
@@ -127,9 +134,9 @@ class SelfAttention:
 
 
 class MlpWeights(NamedTuple):
-    """Where an MLP's weights are."""
+    """Where an MLP's weights are in the checkpoint."""
 
-    up: Sequence[Stored]  # one layer; or a gate and what it gates, apart or end to end
+    up: Sequence[Stored]  # the up projection; or gate and up, as two layers or fused in one
     down: Stored
 
     @classmethod
@@ -151,6 +158,7 @@ class MlpWeights(NamedTuple):
         return sum(layer.outputs for layer in self.up) > self.down.inputs
 
     def load_up(self, parts: Parts) -> Linear:
+        """Loads this rank's slice of the gate (if any) and the up projection, as one matrix."""
         group, inner = parts.backend.group, self.down.inputs
         mine = group.split(inner)[group.rank]
         halves = [(layer, first) for layer in self.up for first in range(0, layer.outputs, inner)]

@@ -1,8 +1,12 @@
-"""Matrices split among the ranks. A rank reads only its part of each.
+"""Linear layers under tensor parallelism. A rank reads only its slice of each weight.
 
-A block is a Linear with some of the outputs, then something that works on those columns alone,
-then a RowLinear, which gives every rank the whole result. Where the back end asks for whole sums,
-every number is computed by one rank, in the same way for any number of ranks.
+As in Megatron-LM, a block is a column-parallel `Linear` that computes some of the outputs, then an
+operation on those columns alone, and then a row-parallel `RowLinear` that gives every rank the
+whole result.
+
+The row-parallel layer normally ends with an all-reduce, whose rounding depends on the number of
+ranks. A back end that sets `avoids_all_reduce` gets all-gathers in its place. Each output is then
+summed by a single rank, in the same order for any number of ranks.
 """
 
 import ctypes
@@ -17,19 +21,19 @@ from shoal_shard.batch import Batch
 from shoal_shard.models.base import Parts
 from shoal_shard.models.lora import LowRank, Target
 
-# glibc keeps the freed copies of weights that lie between lasting objects, unless it is told.
+# Loading frees temporary copies of weights, which glibc returns to the system only on request.
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Stored(NamedTuple):
-    """A linear layer as the checkpoint has it."""
+    """The name and shape of a linear layer in the checkpoint."""
 
     name: str
     outputs: int
     inputs: int
     bias: bool = False
     transposed: bool = False  # [inputs, outputs], as in GPT-2
-    stacked: tuple[int, int] | None = None  # one of how many, in [count, outputs, inputs]
+    stacked: tuple[int, int] | None = None  # (index, count) in a [count, outputs, inputs] tensor
 
     def read_weight(self, parts: Parts, outputs: range, inputs: range) -> Tensor:
         read, shape = parts.checkpoint.read, (self.outputs, self.inputs)
@@ -46,7 +50,7 @@ class Stored(NamedTuple):
         return parts.checkpoint.read(f"{self.name}.bias", (self.outputs,), outputs).float()
 
 
-Piece = tuple[Stored, range]  # some of a layer's outputs
+Piece = tuple[Stored, range]  # a layer, and a range of its outputs
 
 
 def scaled(span: range, factor: int, offset: int = 0) -> range:
@@ -54,7 +58,10 @@ def scaled(span: range, factor: int, offset: int = 0) -> range:
 
 
 class Linear:
-    """Pieces of layers with one input, side by side in one product, and their adapters."""
+    """A column-parallel layer, with its LoRA adapters.
+
+    It fuses slices of layers that share an input, such as q, k and v, into one matrix product.
+    """
 
     def __init__(self, parts: Parts, pieces: Sequence[Piece], inputs: range | None = None) -> None:
         backend = self._backend = parts.backend
@@ -79,10 +86,11 @@ def _read_weights(parts: Parts, pieces: Sequence[Piece], inputs: range) -> Tenso
 
 
 class RowSplit:
-    """How ranks share a layer when each has only its `spans` of the inputs.
+    """The communication around a row-parallel layer, where rank r has inputs `spans[r]`.
 
-    Each multiplies its own inputs and the results are added. Where sums must stay whole, the
-    inputs are gathered and each rank computes some of the outputs, which are gathered in turn.
+    Normally each rank multiplies its own inputs, and an all-reduce adds the partial results. With
+    `avoids_all_reduce`, the inputs are all-gathered, each rank computes some of the outputs from
+    whole rows, and those are all-gathered in turn.
     """
 
     def __init__(self, backend: Backend, spans: Sequence[range], outputs: int) -> None:
@@ -93,22 +101,26 @@ class RowSplit:
 
     def load(self, parts: Parts, layer: Stored) -> Linear:
         rank = self._backend.group.rank
-        if self._backend.whole_sums:
+        if self._backend.avoids_all_reduce:
             return Linear(parts, [(layer, self._shares[rank])])
         layer = layer._replace(bias=layer.bias and rank == 0)
         return Linear(parts, [(layer, range(layer.outputs))], self._spans[rank])
 
     def before(self, x: Tensor) -> Tensor:
-        return self._backend.gather(x, self._input_widths) if self._backend.whole_sums else x
+        return self._backend.gather(x, self._input_widths) if self._backend.avoids_all_reduce else x
 
     def after(self, y: Tensor) -> Tensor:
         backend = self._backend
         return (
-            backend.gather(y, self._output_widths) if backend.whole_sums else backend.sum_ranks(y)
+            backend.gather(y, self._output_widths)
+            if backend.avoids_all_reduce
+            else backend.sum_ranks(y)
         )
 
 
 class RowLinear:
+    """A row-parallel layer: it takes this rank's slice of the inputs, and returns every output."""
+
     def __init__(self, parts: Parts, layer: Stored, spans: Sequence[range]) -> None:
         self._split = RowSplit(parts.backend, spans, layer.outputs)
         self._linear = self._split.load(parts, layer)
@@ -118,7 +130,10 @@ class RowLinear:
 
 
 class Vocabulary:
-    """The embedding table and the output head, split by token. Tied ones are held once."""
+    """The embedding table and the output head, each split among the ranks by token id.
+
+    Tied weights are held only once.
+    """
 
     def __init__(self, parts: Parts, embedding: str, head: str = "lm_head") -> None:
         backend = self._backend = parts.backend
@@ -143,7 +158,10 @@ class Vocabulary:
 
 
 def _tie(parts: Parts, names: list[str], shape: tuple[int, int]) -> list[str]:
-    """Either tensor may stand for both. Two that differ stay apart, as in transformers."""
+    """The tensors to load for tied embeddings: whichever of the two the checkpoint has.
+
+    If it has both and they differ, they are left untied, as in transformers.
+    """
     present = [name for name in names if name in parts.checkpoint] or names[:1]
     samples = [parts.checkpoint.read(name, shape, range(min(64, shape[0]))) for name in present]
     return present[:1] if torch.equal(samples[0].float(), samples[-1].float()) else present

@@ -1,4 +1,4 @@
-"""Loads one rank's part of a model: natively if Shoal has its architecture, else by fallback."""
+"""Loads one rank's part of a model: natively if Shoal has it, or else through transformers."""
 
 import errno
 import hashlib
@@ -11,7 +11,6 @@ import torch
 
 from shoal_shard.backends import choose_dtype, create_backend
 from shoal_shard.config import ShardConfig, StartupError, require_enough_heads
-from shoal_shard.hardware import host
 from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.architectures import find_architecture
 from shoal_shard.models.base import Model, Parts
@@ -56,15 +55,14 @@ def _load(shard: ShardConfig, group: RankGroup) -> LoadedModel:
 
     checkpoint = Checkpoint(shard.model_path)
     adapters = [Adapter(name, folder) for name, folder in shard.lora_adapters.items()]
-    dtype = choose_dtype(shard, _stored_dtype(config, checkpoint))
-    if group.device.type == "cpu":
-        _require_memory(shard, group, checkpoint, dtype)
+    dtype = choose_dtype(shard, group.hardware, _stored_dtype(config, checkpoint))
+    _require_memory(shard, group, checkpoint, dtype)
     backend = create_backend(shard, group, dtype)
     parts = Parts(text, checkpoint, backend, RotaryTables(text, backend.device), adapters)
     if native:
         model, description = native(parts), f"{kind} on the {backend.name} back end"
     else:
-        from shoal_shard.models.fallback import load_fallback  # seconds of imports
+        from shoal_shard.models.fallback import load_fallback  # slow to import
 
         model, description = load_fallback(parts, config, remote=remote)
     for adapter in adapters:
@@ -88,9 +86,11 @@ def _stored_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype | None:
 def _require_memory(
     shard: ShardConfig, group: RankGroup, checkpoint: Checkpoint, dtype: torch.dtype
 ) -> None:
-    """Linux does not refuse a process more memory than there is: it kills it later."""
-    available = host.available_memory()
-    group.share(None)  # no rank starts to load before every rank has looked
+    """Refuses weights that will not fit, on a device that would not report it while loading."""
+    available = group.hardware.memory_for_weights()
+    if available is None:
+        return
+    group.share(None)  # a barrier: no rank starts to load before every rank has measured
     width = 1 if shard.quantize else dtype.itemsize
     counts = checkpoint.count_elements().items()
     whole = sum(count * min(width, stored.itemsize) for stored, count in counts)
@@ -103,16 +103,22 @@ def _require_memory(
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
-    """On a CPU, torch and safetensors say so only in the text of other errors."""
+    """Whether this error, or one that caused it, is a failure to get memory."""
     if error is None:
         return False
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return os.strerror(errno.ENOMEM) in str(error) or _is_out_of_memory(error.__cause__)
+    if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+        return True
+    # When torch cannot allocate host memory or map a file, it raises a plain RuntimeError with no
+    # code, also through safetensors. Only the C library's text for ENOMEM identifies it.
+    if isinstance(error, RuntimeError) and os.strerror(errno.ENOMEM) in str(error):
+        return True
+    return _is_out_of_memory(error.__cause__)
 
 
 def _revision(shard: ShardConfig, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> str:
-    """Differs between shards that would compute different things."""
+    """Identifies the weights, RoPE flags and adapters, so that mismatched shards are noticed."""
 
     def digest(*pieces: bytes) -> str:
         return hashlib.sha256(b"".join(pieces)).hexdigest()[:40]

@@ -1,7 +1,7 @@
-"""PEFT's LoRA adapters, applied beside the base weights so that several can share a batch.
+"""PEFT's LoRA adapters, kept unmerged so that requests with different ones can share a batch.
 
-An adapter is applied whole or refused: each of its options is known here, and each of its tensors
-is claimed by a layer.
+An adapter is either applied in full or refused. Each of its options must be known here, and each of
+its tensors must be claimed by a layer.
 """
 
 import math
@@ -19,13 +19,30 @@ from shoal_shard.models.configs import read_json
 from shoal_shard.models.weights.checkpoint import Checkpoint, bare
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# Options that are applied, that the tensors' names already express, or that only training reads.
+# Options that may have any value: Shoal implements them, the tensors' names already reflect them,
+# or they matter only in training.
 _ANY_VALUE = {
-    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("fan_in_fan_out", "ensure_weight_tying", "lora_dropout", "inference_mode", "eva_config"),
-    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "runtime_config"),
-    *("megatron_core", "qalora_group_size"),
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "fan_in_fan_out",
+    "ensure_weight_tying",
+    "lora_dropout",
+    "inference_mode",
+    "eva_config",
+    "base_model_name_or_path",
+    "revision",
+    "auto_mapping",
+    "peft_version",
+    "runtime_config",
+    "megatron_core",
+    "qalora_group_size",
 }
 # Every other option must be off or have one of these values. The initialisations that are left
 # out, such as PiSSA, change the base weights too.
@@ -58,14 +75,17 @@ class Adapter:
                     "does not implement: merge it into the model and serve that"
                 )
         self.checkpoint = Checkpoint(folder, _FILES)
-        names = {bare(header.name): header.name for header in self.checkpoint}
+        names = {bare(info.name): info.name for info in self.checkpoint}
         self._names = {k: v for k, v in names.items() if not k.startswith(_IMAGE_MODULES)}
         if not self._names:
             raise StartupError(f"adapter {name} has no tensors in {self.checkpoint.path}")
         self._unclaimed = set(self._names)
 
     def claim(self, target: Target, outputs: range, inputs: range) -> tuple[Tensor, Tensor] | None:
-        """The layer's A [rank, inputs] and its scaled B [outputs, rank], if it is adapted."""
+        """This rank's slices of the layer's A [rank, inputs] and scaled B [outputs, rank].
+
+        Marks them as used. Returns None if the adapter leaves this layer alone.
+        """
         a, b = (bare(f"{target.name}.lora_{half}.weight") for half in "AB")
         spelt = self._names.get(a) or self._names.get(b)
         if spelt is None:
@@ -89,6 +109,7 @@ class Adapter:
             )
 
     def _number(self, option: str, patterns: str, module: str) -> Any:
+        """A module's `r` or `lora_alpha`: from the first pattern that matches, or the default."""
         overrides = (self._options.get(patterns) or {}).items()
         matches = (value for key, value in overrides if re.fullmatch(rf"(.*\.)?({key})", module))
         value = next(matches, self._options.get(option, 8))  # PEFT's default for both
@@ -98,9 +119,10 @@ class Adapter:
 
 
 class LowRank:
-    """What each adapter adds to some outputs of several layers that lie side by side.
+    """The LoRA updates for a fused layer, whose outputs are slices of several stored layers.
 
-    An adapter's As are stacked and its Bs laid along a diagonal, so it costs two products.
+    An adapter's A matrices are concatenated and its B matrices made block-diagonal, so it costs two
+    matrix products however many layers are fused.
     """
 
     def __init__(
@@ -121,7 +143,7 @@ class LowRank:
         return bool(self._matrices)
 
     def add_to(self, out: Tensor, x: Tensor, tokens: Mapping[str, Tensor]) -> None:
-        """`tokens` has the rows of `x` and `out` that use each adapter."""
+        """Adds the updates to `out`. `tokens` maps each adapter to the rows that use it."""
         linear = self._backend.linear
         for name, rows in tokens.items():
             if name in self._matrices:
@@ -133,7 +155,8 @@ def _combine(
     adapter: Adapter, pieces: Sequence[tuple[Target, range]], inputs: range
 ) -> tuple[Tensor, Tensor] | None:
     claims = [(target, adapter.claim(target, span, inputs)) for target, span in pieces]
-    downs = {target: pair[0] for target, pair in claims if pair}  # one for a fused layer's pieces
+    # Slices of the same stored layer share one A matrix.
+    downs = {target: pair[0] for target, pair in claims if pair}
     if not downs:
         return None
     ups = [

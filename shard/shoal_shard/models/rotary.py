@@ -1,11 +1,11 @@
-"""The tables of rotary angles that AttentionSpec describes.
+"""The tables of cosines and sines for rotary position embedding (RoPE). See AttentionSpec.rotary.
 
-A token's angles depend on its position alone, never on the length of its sequence or its chunk.
-transformers defines two kinds of scaling by that length, which here mean:
+A token's angles depend only on its position, so that chunking and prefix caching change nothing.
+transformers defines two kinds of scaling by the sequence's current length, and there Shoal differs:
 
-- dynamic: each position has the frequencies of a sequence that ends there.
-- longrope: all positions have those of the longest sequence that the server accepts. Its two sets
-  are too far apart for a query under one to read keys under the other.
+- dynamic: each position uses the frequencies of a sequence that ends at that position.
+- longrope: all positions use the factors for the longest sequence that the server accepts. The
+  short and long factors are too different for a query under one to attend to keys under the other.
 """
 
 import logging
@@ -37,6 +37,7 @@ class RotaryTables:
         return self._tables[layer_type]
 
     def limit_length(self, tokens: int) -> None:
+        """Recomputes longrope's tables in place, for sequences of up to `tokens` tokens."""
         for layer_type, table in self._tables.items():
             rope = self._rope(layer_type)
             if rope["rope_type"] != "longrope":

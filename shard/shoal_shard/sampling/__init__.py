@@ -1,1 +1,1 @@
-"""From logits to tokens: the processors, the noise, and logprobs."""
+"""From logits to tokens: the logits processors, the sampler, and logprobs."""

@@ -9,9 +9,9 @@ from shoal_shard.backends import noise
 from shoal_shard.backends.base import Backend
 from shoal_shard.config import ShardConfig
 from shoal_shard.hardware.staging import Staging
+from shoal_shard.sampling.draws import Draw
 from shoal_shard.sampling.processors import PROCESSORS
 from shoal_shard.sampling.processors.base import History, Setup
-from shoal_shard.step.reading import Draw
 
 
 class Sampler:
@@ -23,10 +23,10 @@ class Sampler:
     def stage(
         self, draws: Sequence[Draw], tokens: Tensor, staging: Staging
     ) -> Callable[[Tensor], list[Tensor]]:
-        """Stages every argument, and returns the function to call on the logits after the upload.
+        """Stages the draws' arguments, and returns a function to call on the logits.
 
-        That overwrites the logits, writes each token into its row of `tokens`, and returns the
-        tokens followed by what `logprobs_of` gives.
+        Call that function after the upload. It overwrites the logits, writes each sampled token
+        into its row of `tokens`, and returns the tokens followed by the results of `logprobs_of`.
         """
         plain = not any(
             d.sequence.parameters or d.sequence.logit_bias or d.mask is not None for d in draws
@@ -59,12 +59,13 @@ class Sampler:
 
 
 def logprobs_of(backend: Backend, logits: Tensor, tokens: Tensor, top_n: int) -> list[Tensor]:
-    """Each row's token's logprob; with `top_n`, also the likeliest ids and their logprobs."""
+    """The logprob of each row's token, and with `top_n` the likeliest ids and their logprobs."""
     normalisers, _ = backend.summarise(logits)
     logprobs = logits.gather(1, tokens[:, None])[:, 0] - normalisers
     if not top_n:
         return [logprobs]
-    # A rank for each token with no ties, so that the order does not depend on how many are taken.
+    # topk breaks ties arbitrarily. So sort by a unique integer: the logit's bits, mapped to sort as
+    # the float does, in the high half, and the token id as a tie-breaker.
     bits = logits.view(torch.int32).long()
     order = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32
     order -= torch.arange(logits.shape[1], device=logits.device)

@@ -1,4 +1,7 @@
-"""Lays a step's entries out as a flat batch, in buffers whose addresses never change."""
+"""Lays a step's entries out as a flat batch.
+
+The buffers' addresses never change, so a recorded forward pass or a CUDA graph can read them.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +19,9 @@ class InputBuffers:
         self._table = table
         self._staging = staging
         max_entries = len(table.tokens)
-        self._cells = staging.reserve(max_tokens)  # where each token is in the table
+        # Each buffer is a pair of (host array, device tensor). A cell is a token's index in the
+        # flattened table of tokens.
+        self._cells = staging.reserve(max_tokens)
         self._positions = staging.reserve(max_tokens)
         self._slots = staging.reserve(max_tokens)
         self._query_starts = staging.reserve(max_entries + 1)
@@ -25,11 +30,11 @@ class InputBuffers:
         self._all_tokens = table.tokens.view(-1)
 
     def largest(self) -> Batch:
-        """Every buffer whole, with nothing in it."""
+        """A batch with no entries whose tensors span the whole buffers, for Backend.compile."""
         return self._batch([], len(self._token_ids), len(self._rows[0]))
 
     def stage(self, entries: Sequence[Entry]) -> Batch:
-        """The batch is ready after the upload and `fetch_tokens`."""
+        """Writes a batch's inputs on the host. It is ready after the upload and `fetch_tokens`."""
         table, size = self._table, self._table.block_size
         rows, starts, counts = np.array(entries, np.int32).T
         ends = counts.cumsum()
@@ -46,7 +51,10 @@ class InputBuffers:
         return self._batch(entries, tokens, len(entries))
 
     def fetch_tokens(self, batch: Batch) -> None:
-        """From the table, because the newest token has never left the device."""
+        """Fills batch.token_ids from the table on the device.
+
+        The host cannot supply them, because the last sampled token may not have reached it yet.
+        """
         cells = self._cells[1][: batch.token_ids.shape[0]]
         torch.index_select(self._all_tokens, 0, cells, out=batch.token_ids)
 

@@ -6,20 +6,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal_proto import shard_pb2
-from shoal_shard.step.reading import Draw, Scoring
+from shoal_shard.sampling.draws import Draw
+from shoal_shard.step.reading import Scoring
 
 
 def report_draws(
     response: shard_pb2.StepResponse, draws: Sequence[Draw], results: Sequence[np.ndarray]
 ) -> None:
-    """Keeps an entry's draws up to the first that contradicts its draft."""
+    """Adds the sampled tokens to the response.
+
+    This also verifies speculative drafts. An entry's tokens are accepted up to and including the
+    first that differs from its draft, as the later ones were computed from a wrong token.
+    """
     tokens, logprobs = results[0].tolist(), results[1].tolist()
-    closed = None
+    closed = None  # the entry whose remaining draws are to be skipped
     for index, (draw, token, logprob) in enumerate(zip(draws, tokens, logprobs, strict=True)):
         if draw.entry == closed:
             continue
         if token < 0 or math.isnan(logprob):
-            # After confirmed drafts, the next step meets the same fault with nothing to report.
+            # If the entry already has accepted tokens, return those without an error. The next step
+            # reaches this position again, and reports the error then.
             if not response.token_counts[draw.entry]:
                 response.errors[draw.entry] = (
                     f"no token can be chosen at position {draw.position}: the logits are not "

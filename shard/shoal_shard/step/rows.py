@@ -1,51 +1,30 @@
-"""The sequences that a shard holds, each in a row that is its own until FilterBatch."""
+"""The sequences that a shard holds. Each keeps its row of the tables until FilterBatch."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shoal_proto import shard_pb2
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.hardware.staging import Staging
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SequenceOptions:
-    prompt_length: int
-    seed: int | None = None
-    parameters: Mapping[str, float]
-    logit_bias: Mapping[int, float]
-    adapter: str = ""
-    processed_logprobs: bool = False
-    top_n: int = 0
-    score_from: int | None = None
-
-    @classmethod
-    def from_message(cls, new: shard_pb2.NewSequence) -> "SequenceOptions":
-        return cls(
-            prompt_length=new.prompt_length,
-            seed=new.seed if new.HasField("seed") else None,
-            parameters=dict(new.parameters),
-            logit_bias=dict(new.logit_bias),
-            adapter=new.adapter,
-            processed_logprobs=new.processed_logprobs,
-            top_n=new.top_n,
-            score_from=new.score_from if new.HasField("score_from") else None,
-        )
+from shoal_shard.sampling.draws import SequenceOptions
 
 
 class RowTable:
-    """Tokens and block tables live on the device. Changes to them are staged, then applied."""
+    """Each sequence's tokens and block table, on the device.
+
+    A change is first staged, and takes effect in `apply_writes`.
+    """
 
     def __init__(self, rows: int, length: int, block_size: int, device: torch.device) -> None:
         self.block_size = block_size
         self._sequences: dict[int, SequenceOptions] = {}
-        self.host_block_tables = np.zeros((rows, -(-length // block_size)), np.int32)
+        self.host_block_tables = np.zeros((rows, ceil_div(length, block_size)), np.int32)
         self._block_counts = [0] * rows
         self.block_tables = torch.tensor(self.host_block_tables, device=device)
-        # One more column, for what the last position samples.
+        # The extra column holds the token that is sampled from the last position.
         self.tokens = torch.zeros(rows, length + 1, dtype=torch.int32, device=device)
         self._writes: list[tuple[Tensor, Tensor | slice, Tensor]] = []
 
@@ -81,7 +60,7 @@ class RowTable:
             self._writes.append((self.block_tables.view(-1), staging.put(cells), values))
 
     def apply_writes(self) -> None:
-        """After the upload."""
+        """Copies the staged changes into the tables. Call it after the upload."""
         for target, index, values in self._writes:
             target[index] = values
         self._writes.clear()

@@ -1,17 +1,14 @@
 """One step of a shard: stage the inputs, run the model, sample, and start the download."""
 
-import time
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoal_proto import shard_pb2
-from shoal_shard.batch import Batch
-from shoal_shard.hardware import cuda as gpu
-from shoal_shard.hardware.staging import Staging, download
+from shoal_shard.backends.base import Forward
+from shoal_shard.hardware.staging import Staging
 from shoal_shard.models.base import Model
 from shoal_shard.sampling.sampler import Sampler, logprobs_of
 from shoal_shard.step.inputs import InputBuffers
@@ -19,20 +16,8 @@ from shoal_shard.step.reading import Scoring, StepWork, read_step
 from shoal_shard.step.results import report_draws, report_scoring
 from shoal_shard.step.rows import RowTable
 
-# Prompt logprobs take logits for this many positions at a time, never for a whole chunk.
+# Prompt logprobs are computed for this many positions at a time, to bound the logits' memory.
 SCORING_ROWS = 64
-
-
-class _Clock(NamedTuple):
-    mark: Callable[[], Any]
-    seconds_between: Callable[[Any, Any], float]
-
-
-_CLOCKS = {
-    "cpu": _Clock(time.perf_counter, lambda start, end: end - start),
-    # The host only queues work. Reading this clock also waits for a step that returns nothing.
-    "cuda": _Clock(gpu.mark, gpu.seconds_between),
-}
 
 
 class Runner:
@@ -41,51 +26,56 @@ class Runner:
         model.limit_length(limits.max_sequence_tokens)
         self._model = model
         self._sampler = sampler
-        self._clock = _CLOCKS[backend.device.type]
-        self._staging = Staging(_staging_words(limits, model.vocab_size), backend.device)
+        self._hardware = backend.hardware
+        self._staging = Staging(_staging_words(limits, model.vocab_size), backend.hardware)
         self._table = RowTable(
             limits.max_rows, limits.max_sequence_tokens, backend.block_size, backend.device
         )
         self._inputs = InputBuffers(limits.max_step_tokens, self._table, self._staging)
-        self._compiled: Callable[[Batch], Tensor] = model.forward
+        self._compiled: Forward = model.forward
 
     def compile(self) -> None:
-        """Binds the fast path to the model's present KV cache."""
+        """Has the back end compile the forward pass. Call it again if the KV cache is replaced."""
         model = self._model
         if model.static:
             self._compiled = model.backend.compile(model.forward, self._inputs.largest())
+
+    def discard_compiled(self) -> None:
+        """Drops the compiled forward pass, which keeps the KV cache that it was bound to alive."""
+        self._compiled = self._model.forward
 
     @torch.inference_mode()
     def step(
         self, step: shard_pb2.Step, new: Iterable[shard_pb2.NewSequence] = ()
     ) -> Callable[[], shard_pb2.StepResponse]:
-        """Returns once the device has the work; the function returned waits for its results."""
-        mark, seconds_between = self._clock
-        started = mark()
-        plan = self._stage(step, new)
-        batch = self._inputs.stage(plan.entries)
-        sources = self._staging.put([draw.source for draw in plan.draws])
-        sample = self._sampler.stage(plan.draws, self._table.tokens, self._staging)
+        """Queues a step on the device, and returns a function that waits for its response."""
+        hardware = self._hardware
+        started = hardware.timestamp()
+        work = self._stage(step, new)
+        batch = self._inputs.stage(work.entries)
+        sources = self._staging.put([draw.source for draw in work.draws])
+        sample = self._sampler.stage(work.draws, self._table.tokens, self._staging)
         self._staging.upload()
         self._table.apply_writes()
         self._inputs.fetch_tokens(batch)
 
         hidden = self._model.forward(batch) if batch.adapters else self._compiled(batch)
-        scores = [self._score(scoring, hidden) for scoring in plan.scorings]
-        logits = self._model.logits(hidden.index_select(0, sources)) if plan.draws else None
-        computed = mark()
+        scores = [self._score(scoring, hidden) for scoring in work.scorings]
+        logits = self._model.logits(hidden.index_select(0, sources)) if work.draws else None
+        computed = hardware.timestamp()
         drawn = [] if logits is None else sample(logits)
-        wait = download([tensor for group in (drawn, *scores) for tensor in group])
-        sampled = mark()
+        wait = hardware.download([tensor for group in (drawn, *scores) for tensor in group])
+        sampled = hardware.timestamp()
 
         def finish() -> shard_pb2.StepResponse:
-            response = shard_pb2.StepResponse(token_counts=[0] * len(plan.entries))
-            response.sampling_seconds = seconds_between(computed, sampled)
-            response.forward_seconds = seconds_between(started, computed)
+            response = shard_pb2.StepResponse(token_counts=[0] * len(work.entries))
+            # Reading the clock also waits for the device, even if the step returns no tensors.
+            response.sampling_seconds = hardware.seconds_between(computed, sampled)
+            response.forward_seconds = hardware.seconds_between(started, computed)
             results = iter(wait())
             if drawn:
-                report_draws(response, plan.draws, list(islice(results, len(drawn))))
-            for scoring, group in zip(plan.scorings, scores, strict=True):
+                report_draws(response, work.draws, list(islice(results, len(drawn))))
+            for scoring, group in zip(work.scorings, scores, strict=True):
                 report_scoring(response, scoring, list(islice(results, len(group))))
             return response
 
@@ -105,7 +95,8 @@ class Runner:
         for sequence in new:
             table.add(sequence, staging)
         table.append_blocks(step.block_rows, step.block_ids, staging)
-        for draft in step.drafts:  # past the known tokens, where sampling overwrites them
+        # Draft tokens go after the known ones. Sampling overwrites them with the real tokens.
+        for draft in step.drafts:
             end = step.starts[draft.entry] + step.counts[draft.entry]
             table.write_tokens(step.rows[draft.entry], end, draft.token_ids, staging)
         return read_step(step, table)
@@ -124,7 +115,7 @@ class Runner:
 
 
 def _staging_words(limits: shard_pb2.WarmupRequest, vocab_size: int) -> int:
-    """Enough for every row to arrive whole in one step, and every draw to use every processor."""
+    """The staging buffer's size, for a step in which every row is new and uses every processor."""
     draws = limits.max_rows * (1 + limits.max_draft_tokens)
     per_draw = vocab_size // 32 + 3 * limits.max_logit_bias + 64
     per_row = limits.max_sequence_tokens * 5 // 4 + 64

@@ -1,17 +1,18 @@
-"""Made-up steps for warm-up. They depend on the limits alone, so every rank runs the same ones."""
+"""Synthetic steps for warm-up. They depend only on the limits, so every rank runs the same ones."""
 
 import time
 from collections.abc import Sequence
 from itertools import cycle
 
 from shoal_proto import shard_pb2
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.models.base import Model
 from shoal_shard.sampling.processors import PARAMETERS
 from shoal_shard.step.runner import Runner
 
-_TIMED_TOKENS = {"cpu": 96, "cuda": 2048}
 _TIMED_CONTEXT = 2048
-# Between them: several tiles of queries, several splits of keys, and an entry of one token.
+# Prompt lengths that cover attention's cases: several tiles of queries, keys that are split among
+# programs, and a single token.
 _MIXED_LENGTHS = (150, 37, 3, 1)
 _MIXED_PARAMETERS: tuple[dict[str, float], ...] = (
     {"top_p": 0.8},
@@ -21,17 +22,17 @@ _MIXED_PARAMETERS: tuple[dict[str, float], ...] = (
 )
 
 
-class _Script:
-    """The messages of one step."""
+class _StepBuilder:
+    """Builds the protocol messages of one step."""
 
     def __init__(self, model: Model, blocks: int) -> None:
         self.step = shard_pb2.Step()
         self.sequences: list[shard_pb2.NewSequence] = []
         self._model = model
-        self._blocks = cycle(range(blocks))  # shared, if there are too few
+        self._blocks = cycle(range(blocks))  # sequences share blocks if there are too few
 
     def add(self, count: int, start: int = 0, drafts: int = 0) -> shard_pb2.NewSequence:
-        """A new sequence in the next row, whose entry computes its last `count` tokens."""
+        """Adds a sequence in the next row, with an entry of `count` tokens from `start`."""
         row, end, step = len(self.sequences), start + count, self.step
         ids = [(7 * row + position) % self._model.vocab_size for position in range(end)]
         self.sequences.append(shard_pb2.NewSequence(row=row, token_ids=ids, prompt_length=end))
@@ -45,7 +46,7 @@ class _Script:
 
 
 class SyntheticSteps:
-    """Its steps use the first `blocks` blocks of the cache."""
+    """Runs synthetic steps, which use only the first `self.blocks` blocks of the KV cache."""
 
     def __init__(
         self, runner: Runner, model: Model, limits: shard_pb2.WarmupRequest, adapters: Sequence[str]
@@ -57,75 +58,80 @@ class SyntheticSteps:
         self._rows = min(limits.max_rows, limits.max_step_tokens)
         self._timed_context = min(_TIMED_CONTEXT, limits.max_sequence_tokens)
         tokens = max(limits.max_step_tokens, self._timed_context)
-        self.blocks = -(-tokens // model.backend.block_size) + limits.max_rows
+        self.blocks = ceil_div(tokens, model.backend.block_size) + limits.max_rows
 
     def largest_step(self) -> None:
-        """Every row and every token of a step, and then every logits processor."""
+        """Runs a step with the most rows and tokens, and then one with every logits processor."""
         limits = self._limits
         self.step_of(limits.max_step_tokens)
-        script = self._script()
+        builder = self._builder()
         length = min(2, limits.max_step_tokens, limits.max_sequence_tokens)
-        _use_everything(script.add(length), script.step, biases=1, drafts=0, mask=b"\xff")
-        self._run(script)
+        _use_everything(builder.add(length), builder.step, biases=1, drafts=0, mask=b"\xff")
+        self._run(builder)
 
-    def step_of(self, tokens: int) -> None:
-        """As many of these tokens as the rows and blocks hold, spread over as many rows as fit."""
-        rows, size = min(self._rows, tokens, self.blocks), self._model.backend.block_size
+    def step_of(self, tokens: int, max_rows: int | None = None) -> None:
+        """Runs a step of `tokens` tokens, spread over as many rows as possible up to `max_rows`.
+
+        The step is smaller if the limits or the cache cannot hold that many.
+        """
+        tokens, size = min(tokens, self._limits.max_step_tokens), self._model.backend.block_size
+        rows = min(self._rows, max_rows or tokens, tokens, self.blocks)
         longest = min(self._limits.max_sequence_tokens, self.blocks // rows * size)
-        script = self._script()
+        builder = self._builder()
         for row in range(rows):
-            script.add(min(longest, (tokens + row) // rows))
-        self._run(script)
+            builder.add(min(longest, (tokens + row) // rows))
+        self._run(builder)
 
     def mixed_steps(self) -> None:
-        """A few unlike prompts and then a decode of each, which between them use every kernel."""
-        limits, script = self._limits, self._script()
+        """Prefills a few varied prompts and then decodes them, so that every kernel runs."""
+        limits, builder = self._limits, self._builder()
         left = limits.max_step_tokens
         for length, parameters in zip(
             _MIXED_LENGTHS[: self._rows], _MIXED_PARAMETERS, strict=False
         ):
             if length := min(length, left, max(1, limits.max_sequence_tokens - 1)):
                 left -= length
-                sequence = script.add(length)
+                sequence = builder.add(length)
                 if parameters:
                     sequence.seed = length
                     sequence.parameters.update(parameters)
         # The decode computes each last token again, which needs no further block.
-        again = shard_pb2.Step(rows=script.step.rows, samples=script.step.samples)
-        again.starts.extend(count - 1 for count in script.step.counts)
-        again.counts.extend(1 for _ in script.sequences)
-        self._runner.step(script.step, script.sequences)()
+        again = shard_pb2.Step(rows=builder.step.rows, samples=builder.step.samples)
+        again.starts.extend(count - 1 for count in builder.step.counts)
+        again.counts.extend(1 for _ in builder.sequences)
+        self._runner.step(builder.step, builder.sequences)()
         if self._model.paged:
             self._runner.step(again)()
         self._runner.clear()
 
     def worst_step(self) -> None:
-        """The step that takes the most memory.
+        """Runs the step that needs the most memory.
 
-        It has every token, and as many draws as there can be, each with every processor. It scores
-        its prompts, uses the adapters, and has one entry at the end of the longest sequence.
+        It has the most tokens and draws that the limits allow, and every draw uses every processor.
+        It also asks for prompt logprobs, uses the LoRA adapters, and has one sequence at full
+        length.
         """
-        limits, model, script = self._limits, self._model, self._script()
+        limits, model, builder = self._limits, self._model, self._builder()
         drafts = min(limits.max_draft_tokens, limits.max_step_tokens - 1)
         drafts = min(drafts, limits.max_sequence_tokens - 1)
         rows = min(limits.max_rows, limits.max_step_tokens // (1 + drafts))
         longest = limits.max_sequence_tokens - drafts
         spare = limits.max_step_tokens - rows * (1 + drafts)
-        mask = b"\xff" * -(-model.vocab_size // 8)
+        mask = b"\xff" * ceil_div(model.vocab_size, 8)
         biases = min(limits.max_logit_bias, model.vocab_size)
         for row, adapter in zip(range(rows), cycle([*self._adapters, ""]), strict=False):
             count = min(1 + spare, longest)
             spare -= count - 1
             start = longest - count if row == rows - 1 and model.paged else 0
-            sequence = script.add(count, start, drafts)
+            sequence = builder.add(count, start, drafts)
             sequence.adapter, sequence.processed_logprobs = adapter, row > 0
-            _use_everything(sequence, script.step, biases=biases, drafts=drafts, mask=mask)
-        self._run(script)
+            _use_everything(sequence, builder.step, biases=biases, drafts=drafts, mask=mask)
+        self._run(builder)
 
     def time_steps(self) -> tuple[float, float, float]:
-        """The costs that WarmupResponse describes."""
+        """Measures WarmupResponse's step_seconds, token_seconds and position_seconds."""
         context = self._timed_context
-        tokens = _TIMED_TOKENS[self._model.backend.device.type]
+        tokens = self._model.backend.hardware.timed_prefill_tokens
         tokens = max(1, min(tokens, self._limits.max_step_tokens, context // 2))
         single = min(self._time(1) for _ in range(3))
         early = min(self._time(tokens) for _ in range(2))
@@ -134,16 +140,16 @@ class SyntheticSteps:
         return single, early / tokens, max(0.0, late - early) / (tokens * max(1, start))
 
     def _time(self, count: int, start: int = 0) -> float:
-        script = self._script()
-        script.add(count, start)
-        return self._run(script)
+        builder = self._builder()
+        builder.add(count, start)
+        return self._run(builder)
 
-    def _script(self) -> _Script:
-        return _Script(self._model, self.blocks)
+    def _builder(self) -> _StepBuilder:
+        return _StepBuilder(self._model, self.blocks)
 
-    def _run(self, script: _Script) -> float:
+    def _run(self, builder: _StepBuilder) -> float:
         started = time.perf_counter()
-        self._runner.step(script.step, script.sequences)()
+        self._runner.step(builder.step, builder.sequences)()
         seconds = time.perf_counter() - started
         self._runner.clear()
         return seconds
@@ -152,6 +158,7 @@ class SyntheticSteps:
 def _use_everything(
     sequence: shard_pb2.NewSequence, step: shard_pb2.Step, *, biases: int, drafts: int, mask: bytes
 ) -> None:
+    """Turns on sampling, logprobs and every logits processor for this sequence."""
     sequence.seed = sequence.top_n = sequence.score_from = 1
     sequence.logit_bias.update(dict.fromkeys(range(biases), 1.0))
     for parameter in PARAMETERS:

@@ -1,13 +1,12 @@
-"""Checks the fast path, runs the largest shapes before any request does, and sizes the KV cache."""
+"""Warm-up: checks kernels and replays, runs the largest step once, and sizes the KV cache."""
 
 import logging
 
 import torch
 
 from shoal_proto import shard_pb2
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.config import ShardConfig, StartupError
-from shoal_shard.hardware import cuda as gpu
-from shoal_shard.hardware import host
 from shoal_shard.models.base import Model
 from shoal_shard.sampling.sampler import Sampler
 from shoal_shard.step.runner import Runner
@@ -44,25 +43,25 @@ def _warm_up(
     runner = Runner(model, Sampler(backend, config, limits.eos_token_ids), limits)
     synthetic = SyntheticSteps(runner, model, limits, list(config.lora_adapters))
 
-    # A small cache first, so that what a step needs is known before the cache takes the rest.
+    # Start with a small cache, to measure what a step needs before the real cache takes the rest.
     model.allocate_cache(synthetic.blocks)
     backend.check_kernels(synthetic.mixed_steps)
     runner.compile()
     backend.check_compiled(synthetic.step_of)
     synthetic.largest_step()
     step_seconds, token_seconds, position_seconds = synthetic.time_steps()
-    working = gpu.working_memory(synthetic.worst_step) if config.device == "cuda" else 0
+    working = backend.hardware.working_memory(synthetic.worst_step)
 
+    # Free the small cache, so that its memory counts as available for the real one.
+    runner.discard_compiled()
     model.allocate_cache(1)
     blocks = _count_blocks(model, limits, working)
     model.allocate_cache(blocks)
     synthetic.blocks = min(synthetic.blocks, blocks)
     runner.compile()
     backend.check_compiled(synthetic.step_of)
-    if config.device == "cuda":
-        # CUDA loads each of cuBLAS's kernels on first use, and the allocator starts empty.
-        for halvings in range(limits.max_step_tokens.bit_length()):
-            synthetic.step_of(limits.max_step_tokens >> halvings)
+    for tokens in backend.hardware.priming_step_sizes(limits.max_step_tokens):
+        synthetic.step_of(tokens)
     logger.info(
         "KV cache: %d tokens, up to %s",
         blocks * backend.block_size,
@@ -79,19 +78,20 @@ def _warm_up(
 
 
 def _count_blocks(model: Model, limits: shard_pb2.WarmupRequest, working: int) -> int:
-    """The same on every rank, so that the steps which follow are. `working` is a step's bytes."""
+    """The KV cache's size in blocks, leaving `working` bytes free for a step.
+
+    All ranks go by the one with the least room, because the router gives them the same block ids.
+    """
     backend, block_bytes = model.backend, max(1, model.block_bytes)
     asked = limits.HasField("cache_tokens")
-    if asked and backend.device.type == "cpu":  # so not held to the default's quarter
-        room = host.available_memory() // backend.group.host_ranks
-    else:
-        room = max(0, backend.free_memory() - working)
+    free = backend.hardware.memory_for_cache(backend.group.host_ranks, size_is_explicit=asked)
+    room = max(0, free - working)
     fitting, room, block_bytes = min(backend.group.share((room // block_bytes, room, block_bytes)))
     if not asked:
         if not fitting:
             raise StartupError(f"the model leaves {_gigabytes(room)} for the KV cache; {_REMEDIES}")
         return min(fitting, 2**31 // backend.block_size - 1)  # slots are int32
-    blocks = -(-limits.cache_tokens // backend.block_size)
+    blocks = ceil_div(limits.cache_tokens, backend.block_size)
     if blocks > fitting:
         raise StartupError(
             f"--max-batch-total-tokens {limits.cache_tokens} needs "

@@ -7,7 +7,30 @@ from itertools import pairwise
 import pytest
 
 from shoal_shard.batch import Entry
+from shoal_shard.hardware.cpu import CpuDevice
+from shoal_shard.hardware.cuda import CudaDevice
 from tests.shard.support import make_backend
+
+GIGABYTE = 10**9
+
+
+class PretendGpu(CpuDevice):
+    """Warms up like a GPU with `free` bytes, whose steps need 1 GB. Tensors stay on the CPU."""
+
+    priming_step_sizes = CudaDevice.priming_step_sizes
+
+    def __init__(self, free=GIGABYTE + 10**6):
+        self.free = free
+
+    def memory_for_weights(self):
+        return None
+
+    def memory_for_cache(self, host_ranks, *, size_is_explicit):
+        return self.free
+
+    def working_memory(self, worst_step):
+        worst_step()
+        return GIGABYTE
 
 
 class Replayer:

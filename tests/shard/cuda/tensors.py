@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.backends.base import AttentionSpec
 from shoal_shard.batch import Batch, Entry
 
@@ -30,7 +31,7 @@ def make_spec(
 
 def make_batch(spans, *, padding=0, first_block=0, table_blocks=None, device="cpu"):
     """Entries of (start, count), in shuffled rows and blocks, then padding tokens and entries."""
-    width = table_blocks or max(-(-(start + count) // BLOCK) for start, count in spans)
+    width = table_blocks or max(ceil_div(start + count, BLOCK) for start, count in spans)
     rows = random.sample(range(len(spans)), len(spans))
     blocks = first_block + torch.randperm(len(spans) * width).view(len(spans), width)
     entries = [Entry(row, *span) for row, span in zip(rows, spans, strict=True)]

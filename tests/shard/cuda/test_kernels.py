@@ -11,6 +11,7 @@ from shoal_shard.backends import noise
 from shoal_shard.backends.base import Activation, KVCache, Norm
 from shoal_shard.backends.cuda.operations import KERNELS
 from shoal_shard.backends.reference import ReferenceBackend
+from shoal_shard.hardware import open_device
 from shoal_shard.hardware.ranks import RankGroup
 from tests.shard.cuda.tensors import BLOCK, make_batch, make_qkv, make_spec
 from tests.shard.support import shard_config
@@ -31,7 +32,8 @@ def dtype(request):
 
 
 def reference(device, dtype=torch.float32):
-    return ReferenceBackend(shard_config(threads=1), RankGroup(device=device), dtype)
+    config = shard_config(threads=1, device=device)
+    return ReferenceBackend(config, RankGroup(hardware=open_device(config)), dtype)
 
 
 def assert_near(actual, expected):

@@ -11,33 +11,36 @@ import torch
 
 from shoal_proto import shard_pb2
 from shoal_shard.backends import choose_dtype, create_backend
-from shoal_shard.backends.cuda.backend import CudaBackend
 from shoal_shard.config import StartupError
-from shoal_shard.hardware import cuda as gpu
+from shoal_shard.hardware.cuda import CudaDevice
 from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.loading import load_model
 from shoal_shard.step.runner import Runner
 from shoal_shard.warmup.synthetic import SyntheticSteps
 from shoal_shard.warmup.warmup import warm_up
-from tests.shard.cuda.support import Replayer, assert_same, play, torch_kernels
+from tests.shard.cuda.support import (
+    GIGABYTE,
+    PretendGpu,
+    Replayer,
+    assert_same,
+    play,
+    torch_kernels,
+)
 from tests.shard.support import Driver, shard_config
 
 LIMITS = {"max_rows": 6, "max_step_tokens": 100, "max_sequence_tokens": 96, "max_draft_tokens": 2}
-GIGABYTE = 10**9
 
 
 @pytest.fixture
-def config(tiny_llama, monkeypatch):
-    """It names a GPU, so that warm-up does all that it does for one. The tensors are the CPU's."""
-    monkeypatch.setattr(gpu, "working_memory", lambda step: (step(), GIGABYTE)[1])
-    monkeypatch.setattr(CudaBackend, "free_memory", lambda self: GIGABYTE + 10**6)
+def config(tiny_llama):
+    """It names a GPU, so that the cuda back end is chosen. A PretendGpu stands in for it."""
     return shard_config(
         model_path=tiny_llama, device="cuda", dtype="float32", threads=1, cuda_graphs=(1, 4)
     )
 
 
 def warm(config, group=None, **limits):
-    model = load_model(config, group or RankGroup()).model
+    model = load_model(config, group or RankGroup(hardware=PretendGpu())).model
     request = shard_pb2.WarmupRequest(**LIMITS | {"max_logit_bias": 3} | limits)
     return model, *warm_up(model, config, request)
 
@@ -133,10 +136,10 @@ class ThreadGroup(RankGroup):
 
     local = threading.local()
 
-    def __init__(self, rank, barrier, table):
+    def __init__(self, rank, hardware, barrier, table):
         self._barrier, self._table = barrier, table
         self.local.rank, self.local.capturing = rank, False
-        super().__init__(rank, 2)
+        super().__init__(rank, 2, hardware)
 
     def _exchange(self, call, value):
         self._table[self.rank] = call, value
@@ -175,45 +178,44 @@ def test_ranks_agree_when_only_one_has_trouble(config, use_kernels, monkeypatch,
     monkeypatch.setattr("shoal_shard.backends.cuda.backend.Recorder", Recorder)
     if fault == "kernel":
         use_kernels(activate=lambda *a, **k: (no_compiler if local.rank else activate)(*a, **k))
-    if fault == "memory":
-        room = [GIGABYTE + 10**6, GIGABYTE + 10**5]
-        monkeypatch.setattr(CudaBackend, "free_memory", lambda self: room[self.group.rank])
+    gpus = [PretendGpu(), PretendGpu(GIGABYTE + 10**5) if fault == "memory" else PretendGpu()]
 
     join = partial(ThreadGroup, barrier=threading.Barrier(2, timeout=60), table=[None, None])
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda rank: serve_a_little(config, join(rank)), range(2))
+        first, second = pool.map(
+            lambda rank: serve_a_little(config, join(rank, gpus[rank])), range(2)
+        )
     assert first.backend == second.backend == path
     assert first.num_blocks == second.num_blocks == (12 if fault == "memory" else 122)
 
 
 def test_the_cache_takes_what_the_worst_step_leaves(config, use_kernels, monkeypatch):
-    model = load_model(config, RankGroup()).model
+    model = load_model(config, RankGroup(hardware=PretendGpu())).model
     held = []
 
-    def free_memory(self):
+    def memory_for_cache(*_, **__):
         held.append(len(model._attentions[0].cache.keys))
         return GIGABYTE + 3 * model.block_bytes + 1
 
-    monkeypatch.setattr(CudaBackend, "free_memory", free_memory)
-    # Fewer blocks than the synthetic had, so the steps after it must shrink to fit.
+    monkeypatch.setattr(model.backend.hardware, "memory_for_cache", memory_for_cache)
+    # Fewer blocks than the synthetic steps had, so the steps after it must shrink to fit.
     _, response = warm_up(model, config, shard_pb2.WarmupRequest(**LIMITS))
     assert (response.num_blocks, response.backend, held) == (3, "cuda", [1])
 
-    monkeypatch.setattr(CudaBackend, "free_memory", lambda self: GIGABYTE)
     with pytest.raises(StartupError, match=r"leaves 0.00 GB for the KV cache"):
-        warm(config)
+        warm(config, RankGroup(hardware=PretendGpu(free=GIGABYTE)))
 
 
 def test_the_worst_step_has_everything(config, use_kernels, monkeypatch):
     calls, step = [], Runner.step
 
-    def watch(run):
+    def watch(self, run):
         with monkeypatch.context() as patch:
             patch.setattr(Runner, "step", lambda *a: calls.append(a[1:]) or step(*a))
             run()
         return GIGABYTE
 
-    monkeypatch.setattr(gpu, "working_memory", watch)
+    monkeypatch.setattr(PretendGpu, "working_memory", watch)
     warm(config)
     ((worst, sequences),) = calls
     assert sum(worst.counts) + sum(len(draft.token_ids) for draft in worst.drafts) == 100
@@ -229,10 +231,10 @@ def test_the_smallest_limits_warm_up(config, use_kernels, rows, tokens, length):
 
 
 def test_a_step_that_does_not_fit_is_one_line(config, use_kernels, monkeypatch):
-    def exhausted(step):
+    def exhausted(self, step):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(gpu, "working_memory", exhausted)
+    monkeypatch.setattr(PretendGpu, "working_memory", exhausted)
     with pytest.raises(StartupError, match=r"100 tokens.*lower --max-batch-prefill-tokens"):
         warm(config)
 
@@ -244,7 +246,8 @@ def test_the_memory_fraction_bounds_this_process(monkeypatch, fraction, free, ex
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GIGABYTE, 100 * GIGABYTE))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 20 * GIGABYTE)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", (caps := []).append)
-    assert gpu.free_memory(fraction) == expected * GIGABYTE
+    gpu = CudaDevice(memory_fraction=fraction)
+    assert gpu.memory_for_cache(1, size_is_explicit=False) == expected * GIGABYTE
     assert caps == [pytest.approx((20 + expected + 2) / 100)]
 
 
@@ -260,7 +263,7 @@ def test_the_memory_fraction_bounds_this_process(monkeypatch, fraction, free, ex
 )
 def test_a_gpu_takes_16_bits_unless_told(monkeypatch, asked, stored, has_bfloat16, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
-    assert choose_dtype(shard_config(device="cuda", dtype=asked), stored) == expected
+    assert choose_dtype(shard_config(device="cuda", dtype=asked), CudaDevice(), stored) == expected
 
 
 def test_a_missing_gpu_is_one_line():

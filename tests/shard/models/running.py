@@ -17,8 +17,15 @@ ADAPTERS = ("broad", "narrow")
 _ids = random.Random(0).choices(range(3, VOCABULARY), k=200)
 # The first two use no adapter. Most cross the edge of a block.
 PROMPTS = [(_ids[:70], ""), (_ids[70:93], ""), (_ids[93:130], "broad"), (_ids[130:170], "narrow")]
+# The ways to run a model, as changes to the shard's config.
+PATHS = {
+    "auto": {},
+    "reference": {"backend": "reference"},
+    "cpu": {"backend": "cpu"},
+    "int8": {"backend": "cpu", "quantize": "int8"},
+}
 # Imported once, for all ranks.
-_PRELOADED = [
+PRELOADED = [
     __name__,
     "shoal_shard.backends.cpu.backend",
     "transformers.models.auto.modeling_auto",
@@ -54,18 +61,18 @@ def observe(driver, prompts, chunk=None):
     return [torch.cat(pieces) for pieces in found]
 
 
-def whole_and_chunked(folder, backend, group=None):
+def whole_and_chunked(folder, path, group=None):
     """The logits of PROMPTS with each by itself, and then with all together in chunks."""
     adapters = {name: folder / name for name in ADAPTERS}
-    driver = drive(folder, backend=backend, group=group, lora_adapters=adapters)
+    driver = drive(folder, group=group, lora_adapters=adapters, **PATHS[path])
     whole = [observe(driver, [prompt])[0] for prompt in PROMPTS]
     return whole, observe(driver, PROMPTS, chunk=13)
 
 
 def on_ranks(size, jobs, meeting):
-    """Each rank's `whole_and_chunked` for each (folder, backend), from one group of processes."""
+    """Each rank's `whole_and_chunked` for each (folder, path), from one group of processes."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(PRELOADED)
     with ProcessPoolExecutor(size, context) as pool:
         ranks = [pool.submit(_rank, rank, size, jobs, meeting) for rank in range(size)]
         paths = [rank.result() for rank in ranks]
@@ -75,7 +82,7 @@ def on_ranks(size, jobs, meeting):
 def _rank(rank, size, jobs, meeting):
     config = shard_config(rank=rank, world_size=size, rendezvous=f"file://{meeting}/store")
     group = RankGroup.join(config)
-    results = [whole_and_chunked(folder, backend, group) for folder, backend in jobs]
+    results = [whole_and_chunked(folder, path, group) for folder, path in jobs]
     torch.save(results, meeting / str(rank))
     return meeting / str(rank)
 

@@ -22,6 +22,7 @@ UNEVEN = {
     4: ["llama-9-heads-tied", "gemma3_text", "qwen3_moe"],
     5: ["gpt2", "gpt_neox"],
 }
+INT8 = {2: ["llama", "mixtral"], 3: ["llama-9-heads-tied"], 4: ["qwen3_moe"], 5: ["gpt2"]}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +45,7 @@ def results(cases, tmp_path_factory):
     @cache
     def sharded(shards):
         keys = [(case, backend) for case in UNEVEN.get(shards, NATIVE) for backend in BACKENDS]
+        keys += [(case, "int8") for case in INT8[shards]]
         jobs = [(cases(case)[0], backend) for case, backend in keys]
         ranks = on_ranks(shards, jobs, tmp_path_factory.mktemp("ranks"))
         return dict(zip(keys, zip(*ranks, strict=True), strict=True))
@@ -77,6 +79,15 @@ def test_logits_match_transformers_and_peft(cases, results, case, shards, backen
 def test_cpu_logits_are_the_same_bits_in_any_batch_chunk_or_shard_count(results, case, shards):
     alone = results(case, "cpu", 1)[0][0]
     for whole, chunked in results(case, "cpu", shards):
+        torch.testing.assert_close(whole, alone, atol=0, rtol=0)
+        torch.testing.assert_close(chunked, alone, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("case", "shards"), [(case, n) for n in INT8 for case in INT8[n]])
+def test_int8_logits_are_the_same_bits_in_any_batch_chunk_or_shard_count(results, case, shards):
+    alone = results(case, "int8", 1)[0][0]
+    assert not torch.equal(alone[0], results(case, "cpu", 1)[0][0][0])  # it really is quantised
+    for whole, chunked in results(case, "int8", shards):
         torch.testing.assert_close(whole, alone, atol=0, rtol=0)
         torch.testing.assert_close(chunked, alone, atol=0, rtol=0)
 

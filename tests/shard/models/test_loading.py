@@ -2,6 +2,7 @@
 
 import copy
 import json
+import mmap
 import shutil
 import subprocess
 import sys
@@ -122,7 +123,7 @@ def test_missing_files_are_named(folder):
 def test_more_shards_than_heads_are_refused(folder):
     group = RankGroup()
     group.size = 7
-    assert_refused(folder, "7 shards", "1 to 6", group=group)
+    assert_refused(folder, "7 shards are too many", "6 attention heads", "from 1 to 6", group=group)
 
 
 def test_weights_that_cannot_fit_are_refused_before_loading(folder, monkeypatch):
@@ -132,10 +133,13 @@ def test_weights_that_cannot_fit_are_refused_before_loading(folder, monkeypatch)
     assert load(folder, dtype="bfloat16").dtype == torch.bfloat16
 
 
-def test_running_out_of_memory_is_one_line(folder, monkeypatch):
-    monkeypatch.setattr(
-        ReferenceBackend, "matrix", lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
-    )
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda n: torch.empty(n, dtype=torch.uint8), lambda n: mmap.mmap(-1, n), bytearray],
+    ids=["torch", "mmap", "python"],
+)
+def test_running_out_of_memory_is_one_line(folder, monkeypatch, allocate):
+    monkeypatch.setattr(ReferenceBackend, "matrix", lambda *_: allocate(1 << 60))
     assert_refused(folder, "out of memory on cpu while loading")
 
 

@@ -1,1 +1,1 @@
-"""The default back end on CPUs: Numba kernels with explicit vectors and a fixed order of sums."""
+"""The default back end on CPUs: Numba kernels with explicit SIMD and a fixed summation order."""

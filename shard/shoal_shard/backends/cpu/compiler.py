@@ -1,4 +1,4 @@
-"""Numba, set up for kernels: what this CPU offers, and where compiled code is kept."""
+"""Sets Numba up for kernels: detects the CPU's SIMD features, and caches compiled code on disk."""
 
 import hashlib
 import logging
@@ -19,9 +19,10 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _FEATURES = (numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 IS_X86 = "+sse2" in _FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
-REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # float32s in a register
+REGISTERS = 16 if IS_X86 and LANES < 16 else 32  # the number of vector registers
 HAS_AVX2 = "+avx2" in _FEATURES
+# Whether the CPU has VNNI, the instructions for int8 dot products.
 HAS_BYTE_DOT = "+avx512vnni" in _FEATURES or (LANES == 8 and "+avxvnni" in _FEATURES)
 
 # Kernels work on raw pointers, so they need neither reference counts nor exceptions.
@@ -34,7 +35,11 @@ def jit(function: _F) -> _F:
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a function for kernels from one that maps types to a signature and an IR emitter."""
+    """Makes a function for kernels that is written in LLVM IR.
+
+    `definition` takes the arguments' Numba types, and returns a signature and a function that emits
+    the IR.
+    """
     return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(definition))
 
 
@@ -51,7 +56,8 @@ def compile_function(function: Callable[..., None], signature: Any) -> Any:
 
 @cache
 def _cache_directory() -> Path | None:
-    # Numba notices a change to a function's own file, but not to the files that it calls into.
+    # Numba invalidates its cache when a function's own file changes, but not when a file that it
+    # calls into does. So the directory is named after a hash of this whole folder.
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
@@ -63,7 +69,8 @@ def _cache_directory() -> Path | None:
     except OSError as error:
         logger.warning(
             "Kernels compile at every start, since %s cannot be written (%s): set XDG_CACHE_HOME",
-            *(directory, error.strerror),
+            directory,
+            error.strerror,
         )
         return None
     return directory

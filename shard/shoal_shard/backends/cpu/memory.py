@@ -10,14 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal_shard.arithmetic import round_up
 from shoal_shard.backends.cpu.tiles import PANEL
 
 _HUGE_PAGE = 2 << 20
 _CHUNK = 256 << 20
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def _reserve(size: int) -> mmap.mmap:
@@ -25,12 +22,12 @@ def _reserve(size: int) -> mmap.mmap:
 
 
 def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros that take no memory until they are written."""
+    """A tensor of zeros whose pages take no physical memory until they are written."""
     return torch.frombuffer(_reserve(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
 
 class WeightArena:
-    """Lays weights one after another on huge pages: a step streams through all of them."""
+    """Allocates weights back to back on huge pages, to save TLB misses: a step reads them all."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -47,7 +44,8 @@ class WeightArena:
 
 
 def _stride(width: int) -> int:
-    # Whole panels, and an odd number of cache lines so that rows do not share a cache set.
+    # Kernels write whole panels. The extra 16 floats make the stride an odd number of cache lines,
+    # so that consecutive rows do not compete for one cache set.
     return round_up(width, max(PANEL, 32)) + 16
 
 
@@ -56,7 +54,10 @@ def activations(rows: int, width: int) -> Tensor:
 
 
 class BufferPool:
-    """Activations at lasting addresses. A buffer is reused once no tensor refers to it."""
+    """Activation buffers for a recording, which stay mapped for as long as the pool lives.
+
+    A buffer is handed out again once no tensor refers to it, so later layers reuse earlier ones'.
+    """
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)

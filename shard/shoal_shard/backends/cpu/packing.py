@@ -1,7 +1,8 @@
 """Rearranges a weight matrix into the panels that tiles.py describes.
 
-A core reads memory a third faster from several places at once than from one. So a panel's cache
-lines are dealt in turn to several streams, each of which runs on through every panel of the matrix.
+A core reads memory about a third faster from several sequential streams than from one. So the
+packed matrix is split into STREAMS regions, and each panel's cache lines are distributed
+round-robin among them. Within a region, one panel's lines follow the previous panel's.
 """
 
 from functools import cache
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shoal_shard.arithmetic import ceil_div, round_up
 from shoal_shard.backends.base import Matrix
 from shoal_shard.backends.cpu import tiles
 from shoal_shard.backends.cpu.compiler import LANES
-from shoal_shard.backends.cpu.memory import WeightArena, round_up
+from shoal_shard.backends.cpu.memory import WeightArena
 from shoal_shard.backends.cpu.tiles import (
     DOT,
     GROUP,
@@ -31,26 +33,26 @@ FORMATS = {
     torch.bfloat16: tiles.BFLOAT16,
     torch.uint8: tiles.INT8,
 }
-_LINE = 64
+_LINE = 64  # bytes in a cache line
 _WAY = 4096  # addresses this far apart share a cache set
 # Packing goes a band of rows at a time, so that it needs little memory beside the result.
 _BAND = 32 * PANEL
 
 
 class Layout(NamedTuple):
-    """As the kernels take it."""
+    """Where the parts of a packed matrix are, in the form that the kernels take."""
 
     format: int
     panels: int
-    steps: int
-    panel_stride: int  # in bytes, within a stream
-    offsets: Tensor  # of each unit of a panel
+    steps: int  # depth steps in a panel
+    panel_stride: int  # bytes from one panel to the next, within a stream
+    offsets: Tensor  # the byte offset of each unit from the start of its panel
 
 
 @cache
 def layout(outputs: int, inputs: int, dtype: torch.dtype) -> Layout:
-    format, panels = FORMATS[dtype], -(-outputs // PANEL)
-    steps = -(-inputs // GROUP) if format == tiles.INT8 else inputs
+    format, panels = FORMATS[dtype], ceil_div(outputs, PANEL)
+    steps = ceil_div(inputs, GROUP) if format == tiles.INT8 else inputs
     size = steps * STEP_UNITS[format] * UNIT_BYTES
     panel_stride = round_up(size, STREAMS * _LINE) // STREAMS
     stream_stride = _stream_stride(panels, panel_stride)
@@ -61,7 +63,7 @@ def layout(outputs: int, inputs: int, dtype: torch.dtype) -> Layout:
 
 
 def _stream_stride(panels: int, panel_stride: int) -> int:
-    """Padded so that a panel's streams fall in different sets of the first-level cache."""
+    """Bytes from one stream to the next, padded so that they use different sets of the L1 cache."""
     size = panels * panel_stride
     return size + ((panel_stride | _LINE) - size) % _WAY
 
@@ -99,4 +101,5 @@ def _pack_panels(band: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _bytes(tensor: Tensor, kept: int) -> Tensor:
+    """Keeps the first `kept` dimensions, and flattens the rest into raw bytes."""
     return tensor.flatten().view(torch.uint8).view(*tensor.shape[:kept], -1)

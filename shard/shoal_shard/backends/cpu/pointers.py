@@ -13,8 +13,9 @@ from torch import Tensor
 
 from shoal_shard.backends.cpu.compiler import IS_X86, intrinsic, jit
 
-# A kernel's arguments are a NamedTuple of these, ints and floats. Python fills a pointer field
-# with a tensor or None; the kernel sees a pointer that it can index, add to and test for null.
+# A kernel's arguments are a NamedTuple whose fields are ints, floats and the pointer types below.
+# Python fills a pointer field with a tensor or None. The kernel sees a pointer that it can index,
+# add to and test for null.
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
@@ -27,7 +28,7 @@ I64 = ir.IntType(64)
 
 
 def pack(arguments: NamedTuple) -> bytes:
-    """The struct that `unpack` reads in a kernel."""
+    """Serialises a kernel's arguments as the C struct that `unpack` reads."""
 
     def words() -> Iterator[bytes]:
         for kind, value in zip(type(arguments).__annotations__.values(), arguments, strict=True):
@@ -48,6 +49,7 @@ def _address(tensor: Tensor | None) -> int:
 
 @intrinsic
 def unpack(_: Any, layout: Any, address: Any) -> Any:
+    """In a kernel, reads the struct at `address` as the NamedTuple class `layout`."""
     scalars = {int: types.int64, float: types.float64}
     hints = get_type_hints(layout.instance_class, include_extras=True)
     fields = [scalars.get(hint) or hint.__metadata__[0] for hint in hints.values()]
@@ -116,6 +118,8 @@ def call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
 
 @intrinsic
 def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
+    """Atomically adds to a counter, and returns its previous value."""
+
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", *args, "acq_rel")
 
@@ -124,6 +128,8 @@ def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
 
 @intrinsic
 def peek(_: Any, counter: Any) -> Any:
+    """Atomically reads a counter, with acquire ordering."""
+
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.load_atomic(args[0], "acquire", 8, typ=I64)
 
@@ -149,7 +155,10 @@ _NAP_MICROSECONDS = 200
 
 @jit
 def wait_for(counter: Longs, target: int, seconds: float) -> bool:
-    """Waits until a counter reaches `target`: spins, then yields the core, then naps."""
+    """Waits until a counter reaches `target`. Returns False after about `seconds`.
+
+    It spins at first, then yields the core, and then sleeps between looks.
+    """
     tries = 0
     while peek(counter) < target:
         tries += 1

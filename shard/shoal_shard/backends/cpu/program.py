@@ -1,8 +1,9 @@
 """Runs a list of kernel calls on a team of threads, with no Python in between.
 
-A call is cut into tasks. Each thread works through its own contiguous share and then takes from
-the others', so a thread that is late or descheduled delays nobody for more than one task. No
-thread starts a call before every task of the previous one is done.
+A call is cut into tasks, which are scheduled by work stealing. Each thread works through its own
+contiguous share and then takes from the others', so a thread that is late or descheduled delays
+nobody for more than one task. No thread starts a call before every task of the previous one is
+done.
 """
 
 import ctypes
@@ -16,6 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from shoal_shard.arithmetic import round_up
 from shoal_shard.backends.cpu.compiler import compile_function, intrinsic
 from shoal_shard.backends.cpu.pointers import I64, as_longs, fetch_add, pack, peek, wait_for
 
@@ -23,14 +25,17 @@ from shoal_shard.backends.cpu.pointers import I64, as_longs, fetch_add, pack, pe
 Kernel = Callable[[int, int, int, int, int], None]
 _KERNEL = types.void(*[types.int64] * 5)
 _WORK = types.void(*[types.int64] * 8)
-_FIELDS = 5
+_FIELDS = 5  # int64s for each call in a program's table: one for each field of KernelCall
 
-SCRATCH_FLOATS = 1 << 20
-ALL_ROWS = 1 << 40
+SCRATCH_FLOATS = 1 << 20  # the size of each thread's scratch space
+ALL_ROWS = 1 << 40  # as `rows_per_task`, makes a call a single task
 
 
 class KernelCall(NamedTuple):
-    """It has (ceil(rows / rows_per_task) + tasks_per_sequence * sequences) * parts tasks."""
+    """A kernel, its arguments, and how its work is cut into tasks.
+
+    It has (ceil(rows / rows_per_task) + tasks_per_sequence * sequences) * parts tasks.
+    """
 
     kernel: Kernel
     arguments: NamedTuple
@@ -40,7 +45,7 @@ class KernelCall(NamedTuple):
 
 
 class Program:
-    """Calls by address: whoever runs it must keep the tensors' memory alive."""
+    """A table of kernel calls. It holds only addresses, so the caller keeps the tensors alive."""
 
     def __init__(self) -> None:
         self._arguments: list[np.ndarray] = []
@@ -71,7 +76,7 @@ class Team:
         self.size = size
         self._work = compile_function(_work, _WORK).ctypes  # ctypes releases the GIL
         self._scratch = np.empty((size, SCRATCH_FLOATS + 16), np.float32)
-        self._scratch_addresses = [-(-row.ctypes.data // 64) * 64 for row in self._scratch]
+        self._scratch_addresses = [round_up(row.ctypes.data, 64) for row in self._scratch]
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(1, size)]
         for thread, inbox in enumerate(self._inboxes, start=1):
             threading.Thread(target=self._help, args=(thread, inbox), daemon=True).start()
@@ -80,21 +85,30 @@ class Team:
         # The counters are new each time, so a helper that wakes after the end finds nothing to do.
         threads = 1 if alone else self.size
         counters = (ctypes.c_int64 * ((threads + 1) * len(program)))()
-        job = (program.address, len(program), rows, sequences, ctypes.addressof(counters), threads)
+        operands = (
+            program.address,
+            len(program),
+            rows,
+            sequences,
+            ctypes.addressof(counters),
+            threads,
+        )
         for inbox in self._inboxes[: threads - 1]:
-            inbox.put((job, program, counters))
-        self._work(*job, 0, self._scratch_addresses[0])
+            inbox.put((operands, program, counters))
+        self._work(*operands, 0, self._scratch_addresses[0])
 
     def _help(
         self, thread: int, inbox: "SimpleQueue[tuple[Sequence[int], object, object]]"
     ) -> None:
         while True:
-            job, *_kept_alive = inbox.get()
-            self._work(*job, thread, self._scratch_addresses[thread])
+            operands, *_kept_alive = inbox.get()
+            self._work(*operands, thread, self._scratch_addresses[thread])
 
 
 @intrinsic
 def _invoke(_: Any, code: Any, operands: Any) -> Any:
+    """Calls the kernel whose machine code is at address `code`."""
+
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         kernel = builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * 5).as_pointer())
         builder.call(kernel, [builder.extract_value(args[1], index) for index in range(5)])
@@ -112,7 +126,11 @@ def _work(
     thread: int,
     scratch: int,
 ) -> None:
-    """`counters` is [threads + 1, length]: the tasks taken from each share, then those done."""
+    """One thread's part in running a program of `length` calls.
+
+    `counters` is [threads + 1, length]. For each call, row t counts the tasks taken from thread t's
+    share, and the last row counts the tasks that are finished.
+    """
     for index in range(length):
         call = as_longs(table) + index * _FIELDS
         tasks = ((rows + call[2] - 1) // call[2] + call[4] * sequences) * call[3]

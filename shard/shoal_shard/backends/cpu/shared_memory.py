@@ -25,14 +25,18 @@ class SharedMemory:
 
     @classmethod
     def connect(cls, group: RankGroup) -> "SharedMemory | None":
-        """None unless every rank can map the same memory. Its name is gone on return."""
+        """A collective that maps one region in every rank. Returns None if any rank cannot.
+
+        The file in /dev/shm is unlinked before this returns, so a later crash leaves nothing
+        behind.
+        """
         if group.size == 1 or len(set(group.share(_network_namespace()))) > 1:
             return None
         path = Path("/dev/shm", group.share(f"shoal-{secrets.token_hex(16)}")[0])
         size = group.size * exchange.RANK_BYTES
         try:
             region = _map(path, size, create=True) if group.rank == 0 else None
-            group.share(None)
+            group.share(None)  # a barrier: rank 0 has now created the file
             if group.rank > 0:
                 region = _map(path, size, create=False)
             everyone = all(group.share(region is not None))
@@ -46,6 +50,7 @@ class SharedMemory:
         return bool(self._flags[exchange.WAITING])
 
     def call(self, x: Tensor, out: Tensor, widths: Sequence[int], *, adds: bool) -> KernelCall:
+        """The kernel call for an all-reduce if `adds`, or else for an all-gather."""
         if max(widths) > exchange.SLOT_FLOATS:
             raise ValueError(f"a rank's {max(widths)} columns exceed {exchange.SLOT_FLOATS}")
         group, key = self._group, tuple(widths)
@@ -65,6 +70,7 @@ class SharedMemory:
         return KernelCall(exchange.exchange, arguments, ALL_ROWS)
 
     def check(self) -> None:
+        """Raises if an exchange timed out. Kernels cannot raise, so they set a flag."""
         if (rank := self._flags[exchange.LOST_RANK]) >= 0:
             raise CollectiveError(f"rank {rank} did not arrive within {self._group.timeout:g} s")
 

@@ -1,11 +1,15 @@
-"""The inner loop of every matrix product: a few rows times one panel, summed in registers.
+"""The micro-kernel of every matrix product: a few rows times one panel, summed in registers.
 
-A panel is PANEL adjacent output columns, one depth step after another. Each output is a single
-chain of multiply-adds in depth order, whatever the number of rows in its tile. The loops are
-emitted as LLVM IR, once for each number of rows.
+- A *panel* is PANEL adjacent output columns of the right-hand matrix.
+- A *depth step*, or step, is one index of the dimension that is summed over. For INT8 it is one
+  quantisation group of GROUP indices. A panel is stored one step after another.
+- A *tile* is a few rows of the left-hand matrix times one panel. Its sums stay in registers.
+- A *unit* is one vector register's worth of a panel. Units are found through a table of byte
+  offsets, so that the same loop serves packed weights and pages of the KV cache.
 
-A panel is read in units of one vector register, found through a table of byte offsets, so that the
-same loop serves packed weights and pages of the KV cache.
+Each output is a single chain of fused multiply-adds in depth order, whatever the number of rows in
+its tile, so results do not depend on the batch. The loops are emitted as LLVM IR, once for each
+tile height.
 
 | Format   | Units | One step of a panel                                                    |
 |----------|-------|------------------------------------------------------------------------|
@@ -14,8 +18,9 @@ same loop serves packed weights and pages of the KV cache.
 | BFLOAT16 | 1     | LANES words, each with columns j (low half) and j + LANES (high half)  |
 | INT8     | 17    | GROUP depths: [GROUP / DOT, PANEL, DOT] bytes plus OFFSET, PANEL scales |
 
-For INT8, a step of a row is GROUP integers, DOT to a word, their scale, and -OFFSET times their
-sum. One instruction sums DOT products: four of bytes where the CPU has it, else two of shorts.
+For INT8 the left-hand rows are quantised too. One step of a row is GROUP integers (DOT to a 32-bit
+word), then their scale, and then -OFFSET times their sum, which cancels the OFFSET in the weights.
+One instruction sums DOT products: four of int8 with VNNI, or else two of int16.
 """
 
 from collections.abc import Callable
@@ -40,14 +45,18 @@ from shoal_shard.backends.cpu.vectors import broadcast
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 PANEL = 2 * LANES
 GROUP = 32
-DOT, OFFSET = (4, 128) if HAS_BYTE_DOT else (2, 0)  # that instruction takes one side unsigned
-GROUP_WORDS = GROUP // DOT + 2
+# VNNI multiplies unsigned bytes by signed ones, so weights are offset to make them unsigned.
+DOT, OFFSET = (4, 128) if HAS_BYTE_DOT else (2, 0)
+GROUP_WORDS = GROUP // DOT + 2  # 32-bit words in one step of a quantised row
 UNIT_BYTES = 4 * LANES
-STEP_UNITS = (2, 1, 1, GROUP // 2 + 1)
+STEP_UNITS = (2, 1, 1, GROUP // 2 + 1)  # units in one step of a panel, by format
 STREAMS = 8 if LANES == 16 else 4  # see packing.py; the fastest on Ice Lake, and on Zen 3
-TALLEST = (12, 12, 12, 6) if REGISTERS == 32 else (6, 6, 6, 4)  # rows in one tile
+# The most rows in one tile, by format, as the number of registers allows.
+TALLEST = (12, 12, 12, 6) if REGISTERS == 32 else (6, 6, 6, 4)
 _UNROLL = 4
-_SHORTEST_UNROLLED = 9  # rows are split evenly, so no tile of four or more is shorter
+# Only tiles of at least this height get an unrolled loop. Unrolling needs _UNROLL tiles or more,
+# and as rows are split evenly, none of those is shorter.
+_SHORTEST_UNROLLED = 9
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -60,7 +69,7 @@ _Sums = list[list[Any]]  # a tile's running totals, by row and then by half of t
 
 
 class _Operands(NamedTuple):
-    """Those of `multiply`, for one tile."""
+    """The arguments of `multiply`, for one tile."""
 
     x: Any
     x_stride: Any
@@ -73,11 +82,11 @@ class _Operands(NamedTuple):
     out_stride: Any
     ahead: Any
     ahead_offsets: Any
-    slowdown: Any
+    prefetch_shift: Any
 
 
 class _Emitter(NamedTuple):
-    """Emits a tile: a loop of depth steps."""
+    """Emits the LLVM IR for a tile: a loop over depth steps."""
 
     builder: Any
     format: int
@@ -90,6 +99,7 @@ class _Emitter(NamedTuple):
         return self.builder.gep(pointer, [self.builder.mul(index, stride)])
 
     def spread(self, pointer: Any, index: int, kind: Any) -> Any:
+        """Loads one scalar, and broadcasts it to every lane."""
         return broadcast(self.builder, self.read(pointer, index, kind), LANES)
 
     def accumulate(self, total: Any, a: Any, b: Any) -> None:
@@ -98,18 +108,23 @@ class _Emitter(NamedTuple):
         self.builder.store(self.pin(result), total)
 
     def pin(self, value: Any) -> Any:
-        """An empty instruction, or LLVM reorders a tile until it overflows the registers."""
+        """A scheduling barrier. Without it, LLVM reorders a tile until registers spill."""
         return self.hide(value, "v" if LANES == 16 else "x") if LANES >= 8 else value
 
     def hide(self, value: Any, register: str) -> Any:
-        """The same value, in an x86 register of this class, with nothing known about it."""
+        """Passes a value through empty inline assembly, so that LLVM cannot optimise across it.
+
+        `register` is the x86 constraint for the class of register that holds it.
+        """
         kind = ir.FunctionType(value.type, [value.type])
         return self.builder.asm(kind, "", f"={register},0", [value], side_effect=True)
 
     def halves(self, unit: Any) -> list[Any]:
+        """Loads a unit of float16s as two vectors of float32s."""
         return [self.builder.fpext(self.read(unit, half, _HALVES), _FLOATS) for half in (0, 1)]
 
     def weights(self, unit: _Unit) -> list[Any]:
+        """Loads one step of a floating-point panel as two vectors of float32s."""
         builder = self.builder
         if self.format == FLOAT32:
             return [self.read(unit(half), 0, _FLOATS) for half in (0, 1)]
@@ -148,7 +163,7 @@ class _Emitter(NamedTuple):
         return [self.builder.sext(self.read(both, half, _BYTES), _SHORTS) for half in (0, 1)]
 
     def dot(self, total: Any, weights: Any, values: Any) -> Any:
-        """Adds to each lane its DOT products."""
+        """Adds DOT integer products to each 32-bit lane of `total`."""
         builder = self.builder
         if HAS_BYTE_DOT:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
@@ -173,9 +188,10 @@ class _Emitter(NamedTuple):
             for row in starts
         ]
         done = I64(0)
-        # Unrolled steps share one prefetch, which is enough where _UNROLL tiles take turns at it.
+        # An unrolled iteration prefetches for only one of its _UNROLL steps. That loses nothing if
+        # at least _UNROLL tiles share the prefetching of the next panel.
         if self.is_crowded(height) and height >= _SHORTEST_UNROLLED:
-            turns = builder.shl(I64(1), args.slowdown)
+            turns = builder.shl(I64(1), args.prefetch_shift)
             enough = builder.icmp_signed(">=", turns, I64(_UNROLL))
             done = builder.select(enough, builder.and_(args.steps, I64(-_UNROLL)), done)
             self.loop(args, sums, I64(0), done, _UNROLL)
@@ -187,7 +203,11 @@ class _Emitter(NamedTuple):
                 builder.store(builder.load(total), builder.gep(target, [I64(half)]), align=4)
 
     def is_crowded(self, height: int) -> bool:
-        """Whether a tile has too many rows to address one by one, or to share L1 with its panel."""
+        """Whether a tile is so tall that it needs special care.
+
+        Its rows are then too many for an address register each, and they push the panel out of the
+        L1 cache.
+        """
         return LANES == 16 and self.format != INT8 and height > 6
 
     def loop(self, args: _Operands, sums: _Sums, first: Any, end: Any, unroll: int) -> None:
@@ -206,7 +226,7 @@ class _Emitter(NamedTuple):
 
         with cgutils.for_range_slice(builder, first, end, I64(unroll)) as (index, _):
             now = self.at(args.offsets, index, I64(units))
-            soon = self.at(args.ahead_offsets, builder.lshr(index, args.slowdown), I64(units))
+            soon = self.at(args.ahead_offsets, builder.lshr(index, args.prefetch_shift), I64(units))
             x = self.at(args.x, index, I64(words))
             rows = self.row_addresses(x, args.x_stride, len(sums))
             for step in range(unroll):
@@ -216,7 +236,8 @@ class _Emitter(NamedTuple):
     def row_addresses(self, x: Any, stride: Any, height: int) -> list[Any]:
         if not self.is_crowded(height):
             return [self.at(x, I64(row), stride) for row in range(height)]
-        # Hidden from LLVM, which would otherwise spend an addition on every row of every step.
+        # Every fourth row gets a base register. The bases are opaque to LLVM, which would otherwise
+        # spend an addition on every row of every step.
         bases = [self.hide(self.at(x, I64(row), stride), "r") for row in range(0, height, 4)]
         return [self.at(bases[row // 4], I64(row % 4), stride) for row in range(height)]
 
@@ -226,6 +247,7 @@ class _Emitter(NamedTuple):
 
 
 def _multiplier(format: int) -> Callable[..., None]:
+    """Builds the `multiply` function for panels of one format."""
     tallest, units = TALLEST[format], STEP_UNITS[format]
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
@@ -250,25 +272,37 @@ def _multiplier(format: int) -> Callable[..., None]:
         out: tuple[Floats, int],
         ahead: tuple[Bytes, Longs],
     ) -> None:
-        """out = start + x @ panel, each with its stride or offsets. Prefetches `ahead`."""
+        """Computes out = start + x @ panel, and meanwhile prefetches the panel `ahead`.
+
+        A matrix is (pointer, row stride), and a panel is (pointer, offsets of its units).
+        """
         tiles = (rows + tallest - 1) // tallest
-        slowdown = 0  # the tiles take turns to prefetch, so that memory is never left idle
-        while 2 << slowdown <= tiles:
-            slowdown += 1
+        # Each of the first 2**prefetch_shift tiles prefetches an equal part of `ahead`. That
+        # spreads the reads over the whole product, so the memory bus is never idle.
+        prefetch_shift = 0
+        while 2 << prefetch_shift <= tiles:
+            prefetch_shift += 1
         first = 0
         for index in range(tiles):
-            end, turn = rows * (index + 1) // tiles, min(index, (1 << slowdown) - 1)
-            operands = (
-                *(x[0] + first * x[1], x[1]),
-                *(panel[0], panel[1], steps),
-                *(start[0] + first * start[1], start[1]),
-                *(out[0] + first * out[1], out[1]),
-                *(ahead[0], ahead[1] + turn * (steps >> slowdown) * units, slowdown),
+            end, turn = rows * (index + 1) // tiles, min(index, (1 << prefetch_shift) - 1)
+            operands = _Operands(
+                x=x[0] + first * x[1],
+                x_stride=x[1],
+                panel=panel[0],
+                offsets=panel[1],
+                steps=steps,
+                start=start[0] + first * start[1],
+                start_stride=start[1],
+                out=out[0] + first * out[1],
+                out_stride=out[1],
+                ahead=ahead[0],
+                ahead_offsets=ahead[1] + turn * (steps >> prefetch_shift) * units,
+                prefetch_shift=prefetch_shift,
             )
             tile(end - first, operands)
             first = end
 
-    multiply.__qualname__ += str(format)  # Numba names machine code after this
+    multiply.__qualname__ += str(format)  # Numba derives the symbol's name from this
     return jit(multiply)
 
 

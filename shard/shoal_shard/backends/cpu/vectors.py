@@ -1,7 +1,7 @@
-"""A vector of 16 floats for kernels.
+"""A SIMD vector of 16 floats, for kernels.
 
 The width is the same on every CPU, and LLVM splits it to fit the registers, so that a sum across
-lanes has one order everywhere. Wherever a vector is expected, a number fills every lane.
+lanes has the same order everywhere. A scalar that is passed in place of a vector is broadcast.
 """
 
 import math
@@ -46,6 +46,8 @@ def _widen(context: Any, builder: Any, value: Any, kind: Any) -> Any:
 
 
 def _lanewise(emit_lanes: Callable[..., Any], *kinds: Any, result: Any = _vector) -> Any:
+    """An intrinsic's signature and emitter, for an operation whose arguments are all vectors."""
+
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         pairs = zip(args, kinds, strict=True)
         return emit_lanes(builder, *(_widen(context, builder, *pair) for pair in pairs))
@@ -82,6 +84,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """In each lane, `then` if a < b, or else `otherwise`."""
     return _lanewise(_choose, a, b, then, otherwise)
 
 
@@ -97,6 +100,8 @@ def minimum(_: Any, a: Any, b: Any) -> Any:
 
 
 def _fold(combine: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a horizontal reduction, which combines the lanes in a fixed butterfly order."""
+
     def emit_lanes(builder: Any, lanes: Any) -> Any:
         for distance in (8, 4, 2, 1):
             partners = _INTS([lane ^ distance for lane in range(WIDTH)])
@@ -112,6 +117,7 @@ smallest = _fold(lambda builder, a, b: _choose(builder, b, a, b, a))
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
+    """Emits a mask that is true in the first `count` lanes."""
     limit = broadcast(builder, builder.trunc(count, I32), WIDTH)
     return builder.icmp_signed("<", _INTS(list(range(WIDTH))), limit)
 
@@ -180,6 +186,8 @@ def from_float16(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def _power_of_two(_: Any, rounded: Any) -> Any:
+    """2**n, given n + _ROUNDER. It moves n from the low bits to the float's exponent."""
+
     def emit_lanes(builder: Any, lanes: Any) -> Any:
         exponent = builder.add(builder.bitcast(lanes, _INTS), _INTS([127] * WIDTH))
         return builder.bitcast(builder.shl(exponent, _INTS([23] * WIDTH)), _FLOATS)
@@ -187,8 +195,9 @@ def _power_of_two(_: Any, rounded: Any) -> Any:
     return _lanewise(emit_lanes, rounded)
 
 
-# Adding this rounds a small float to a whole number, which lands in the low bits.
+# Adding this to a small float32 rounds it to an integer, held in the low bits of the mantissa.
 _ROUNDER = 1.5 * 2**23
+# The Taylor coefficients of 2**x, from the highest power down.
 _SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
 
 
@@ -199,7 +208,7 @@ def nearest(x: Vector) -> Vector:
 
 @jit
 def exp2(x: Vector) -> Vector:
-    """2**x to within 2 ulp; exactly 1 at 0, and exactly 0 far enough down to be subnormal."""
+    """2**x to within 2 ulp. Exactly 1 at 0, and exactly 0 below -100, which avoids subnormals."""
     bounded = minimum(maximum(x, -100.0), 126.0)
     rounded = bounded + _ROUNDER
     fraction = bounded - (rounded - _ROUNDER)
@@ -216,7 +225,7 @@ def sigmoid(x: Vector) -> Vector:
 
 @jit
 def tanh(x: Vector) -> Vector:
-    # The closed form cancels near zero, where the series is accurate.
+    # 2 * sigmoid(2x) - 1 loses precision near zero, so the Taylor series is used there.
     square = x * x
     series = fma(fma(fma(square, -17 / 315, 2 / 15), square, -1 / 3) * square, x, x)
     return if_less(square, 0.04, series, fma(sigmoid(x + x), 2.0, -1.0))

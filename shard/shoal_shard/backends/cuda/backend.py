@@ -1,12 +1,13 @@
-"""Triton kernels and CUDA graphs, over the reference's weights, cache and matrix products.
+"""Adds Triton kernels and CUDA graphs to the reference back end.
 
-It starts on the fastest path and can only step down, which needs no reload:
+It keeps the reference's weights, KV cache layout and matrix products, so it can fall back from one
+path to the next without reloading the model:
 
-    cuda         kernels, and graphs for small steps
-    cuda-eager   kernels alone
-    reference    plain torch
+- cuda: Triton kernels, and CUDA graphs for small steps.
+- cuda-eager: Triton kernels alone.
+- reference: plain torch.
 
-All ranks step down together, so they always make the same collective calls.
+All ranks fall back together, so they always make the same collective calls.
 """
 
 import logging
@@ -17,8 +18,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from shoal_shard.backends.base import Activation, AttentionSpec, KVCache, Norm
-from shoal_shard.backends.cuda.graphs import Forward, Graphs, Recorder, choose_buckets
+from shoal_shard.backends.base import (
+    Activation,
+    AttentionSpec,
+    Forward,
+    KVCache,
+    Norm,
+    RunSyntheticStep,
+)
+from shoal_shard.backends.cuda.graphs import Graphs, Recorder, choose_buckets
 from shoal_shard.backends.cuda.operations import (
     KERNELS,
     Comparison,
@@ -33,7 +41,8 @@ from shoal_shard.hardware.ranks import RankGroup
 
 logger = logging.getLogger(__name__)
 
-# cuBLAS and NCCL may add in another order inside a graph, and that builds up over the layers.
+# The relative error allowed between a replay and the eager pass. cuBLAS and NCCL may sum in another
+# order inside a graph, and the rounding differences build up over the layers.
 _REPLAY_TOLERANCE = 0.1
 
 
@@ -56,20 +65,20 @@ class CudaBackend(ReferenceBackend):
             self._keep_graphs_unless(f"a capture failed with {describe(error)}" if error else None)
         return graphs
 
-    def check_kernels(self, rehearse: Callable[[], None]) -> None:
+    def check_kernels(self, run_steps: Callable[[], None]) -> None:
         if self._operations is not KERNELS:
             return
         inherited = super()
         reference = Operations(*(getattr(inherited, name) for name in Operations._fields))
         comparison = Comparison(KERNELS, reference)
         self._operations = comparison.operations
-        rehearse()
+        run_steps()
         self._operations = KERNELS
         if problem := self.group.any_problem(comparison.problem):
             logger.error("FALLING BACK to the reference back end, which is far slower: %s", problem)
             self._operations, self._graph_sizes, self.name = reference, (), ReferenceBackend.name
 
-    def check_compiled(self, rehearse: Callable[[int], None]) -> None:
+    def check_compiled(self, run_step: RunSyntheticStep) -> None:
         graphs, problems = self._graphs, []
 
         def inspect(replayed: Tensor, eager: Tensor) -> None:
@@ -79,13 +88,14 @@ class CudaBackend(ReferenceBackend):
         if graphs and graphs.buckets:
             graphs.inspect = inspect
             for size, smaller in pairwise([*reversed(graphs.buckets), 0]):
-                rehearse(max(smaller + 1, size - 1))  # padded, if the bucket ever is
+                run_step(max(smaller + 1, size - 1))  # one token short if possible, to test padding
             graphs.inspect = None
             self._keep_graphs_unless(problems[0] if problems else None)
         if self._operations is KERNELS and not (graphs and graphs.buckets):
             self.name = "cuda-eager"
 
     def _keep_graphs_unless(self, problem: str | None) -> None:
+        """A collective: if any rank has a problem, all ranks drop their graphs."""
         if self._graphs and (problem := self.group.any_problem(problem)):
             logger.error("FALLING BACK to steps without CUDA graphs, which are slower: %s", problem)
             self._graphs.release()

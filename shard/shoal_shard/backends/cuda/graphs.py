@@ -1,10 +1,10 @@
-"""Pads small steps to a few sizes, and replays each size's forward pass as a CUDA graph.
+"""Pads small steps to a few sizes, called buckets, and replays each bucket as a CUDA graph.
 
 - A graph reads prefixes of the step's input buffers, whose addresses never change.
 - A padding token has slot -1 and belongs to no entry, and a padding entry has no tokens. So padding
-  writes nothing to the cache and changes no result. Its ids and positions are whatever an earlier
-  step left there, which are valid ones.
-- The graphs share one pool of memory, so a result lasts until the next replay of any of them.
+  writes nothing to the cache and changes no result. Its ids and positions are left over from an
+  earlier step, and so are always in range.
+- The graphs share one memory pool, so a result is valid only until any graph is next replayed.
 """
 
 import contextlib
@@ -16,16 +16,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shoal_shard.backends.base import Forward
 from shoal_shard.batch import Batch
 
-Forward = Callable[[Batch], Tensor]
-
-# Launching a pass from Python takes as long as computing a few hundred tokens does.
+# Graphs help up to a few hundred tokens. Below that, launching the kernels from Python takes longer
+# than running them.
 _LARGER_BUCKETS = (*range(16, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
 
 
 def choose_buckets(asked: Sequence[int], most_tokens: int) -> list[int]:
-    """The sizes asked for and then larger ones, in ascending order, none over a whole step's."""
+    """The sizes in --cuda-graphs and then larger ones, ascending and capped at `most_tokens`."""
     if not asked:
         return []
     sizes = [*asked, *(size for size in _LARGER_BUCKETS if size > max(asked))]
@@ -33,14 +33,14 @@ def choose_buckets(asked: Sequence[int], most_tokens: int) -> list[int]:
 
 
 class Recorder:
-    """Everything here that needs a GPU."""
+    """Captures CUDA graphs. It is the only part of this module that needs a GPU."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()  # the default stream cannot be captured
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
-        """Graphs recorded inside share a pool. It is a new one: a pool ends with its graphs."""
+        """Graphs recorded inside share a new memory pool. CUDA frees a pool with its graphs."""
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # nothing can be freed during a capture
@@ -49,7 +49,7 @@ class Recorder:
         torch.cuda.synchronize()
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """A function that repeats the work's launches, and the tensor that they fill."""
+        """Captures `work`. Returns a function that replays it, and the tensor that it fills."""
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         try:
@@ -68,7 +68,7 @@ class Recorder:
 
 
 class Graphs:
-    """A model's forward pass. Batches that no graph holds run eagerly."""
+    """Stands in for a model's `forward`. A batch larger than every bucket runs eagerly."""
 
     def __init__(self, forward: Forward, largest: Batch) -> None:
         self.buckets: list[int] = []
@@ -79,7 +79,11 @@ class Graphs:
         self._graphs: dict[int, tuple[Batch, Callable[[], None], Tensor]] = {}
 
     def capture(self, buckets: Sequence[int], recorder: Recorder) -> Exception | None:
-        """Returns the error if a capture fails. Every rank makes the same collectives even then."""
+        """Captures a graph for each bucket, and returns the error if a capture fails.
+
+        Collectives do not run while they are captured, so a rank that fails here has still made the
+        same collective calls as the others.
+        """
         # Largest first, so that the smaller graphs fit in the memory that it took.
         batches = {size: self._prefix(size) for size in sorted(buckets, reverse=True)}
         _pad(self._largest, 0, 0)
@@ -117,7 +121,8 @@ class Graphs:
             token_ids=whole.token_ids[:tokens],
             positions=whole.positions[:tokens],
             slots=whole.slots[:tokens],
-            query_starts=whole.query_starts[: tokens + 1],  # as many entries as tokens or rows
+            # A bucket has room for one entry per token, up to the limit on rows.
+            query_starts=whole.query_starts[: tokens + 1],
             rows=whole.rows[:tokens],
         )
 

@@ -1,4 +1,4 @@
-"""The operations that have a kernel, and a version of each that checks it against the reference."""
+"""The operations that have a Triton kernel, and the check of each against the reference."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,14 +8,14 @@ from torch import Tensor
 
 from shoal_shard.backends.cuda.kernels import attention, rowwise, sampling
 
-# Of a result's norm. The two sides round 16-bit values at different points.
+# The error allowed, relative to a result's norm. Kernel and reference round at different points.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 2e-4}
-# Sums of probabilities differ by this much at most, which may move a cutoff by a token.
+# How far two sums of the same probabilities may differ, which can move a top-p cut-off by a token.
 _MASS_SLACK = 1e-4
 
 
 class Operations(NamedTuple):
-    """With the signatures of the back end's methods."""
+    """One implementation of each operation, with the signature of the Backend method."""
 
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     activate: Callable[..., Tensor]
@@ -36,10 +36,11 @@ KERNELS = Operations(
 
 
 class Comparison:
-    """Its `operations` run both versions on the same inputs, and return the reference's results.
+    """Its `operations` run kernel and reference on the same inputs, and compare the results.
 
-    So rounding never builds up over layers, and a rank whose kernel is wrong or does not compile
-    still makes the same collective calls as the others. `problem` describes the first such kernel.
+    They return the reference's result. So rounding differences never build up over layers, and a
+    rank whose kernel is wrong or does not compile still makes the same collective calls as the
+    others. `problem` describes the first such kernel.
     """
 
     def __init__(self, kernels: Operations, reference: Operations) -> None:
@@ -50,7 +51,8 @@ class Comparison:
 
     def _checked(self, name: str) -> Callable[..., Any]:
         def run(*args: Any, **options: Any) -> Any:
-            # The kernel goes first, or it would find its keys in the cache whatever it wrote.
+            # The kernel runs first. Otherwise the reference would already have written the right
+            # keys to the cache, and hide a kernel that fails to.
             actual = self._try(name, *args, **options)
             expected = getattr(self._reference, name)(*args, **options)
             if not self.problem:
@@ -77,7 +79,7 @@ class Comparison:
         if not self.problem:
             try:
                 return getattr(self._kernels, name)(*args, **options)
-            except Exception as error:  # Triton's share no base class with the compiler's
+            except Exception as error:  # Triton and its compiler raise errors of many classes
                 self._note(name, f"failed with {describe(error)}")
         return None
 
@@ -87,7 +89,10 @@ class Comparison:
 
 
 def difference(actual: Tensor, expected: Tensor, tolerance: float | None = None) -> str | None:
-    """How two results differ, if by more than rounding. Only finite expectations count."""
+    """Describes how two results differ, or returns None if it is only by rounding.
+
+    Elements whose expected value is not finite are ignored.
+    """
     if not expected.is_floating_point():
         wrong = int((actual != expected).sum())
         return f"differs in {wrong} of {expected.numel()} results" if wrong else None
@@ -100,6 +105,6 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float | None = None)
 
 
 def describe(error: Exception) -> str:
-    """In one line. Triton's errors begin with the source, and end with the reason."""
+    """An error in one line. Triton's messages begin with the location and end with the reason."""
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0]}" + (f" ... {lines[-1]}" if lines[1:] else "")

@@ -1,4 +1,4 @@
-"""Gemma 2: a norm after each block as well as before, sliding and full layers, and soft caps."""
+"""Gemma 2: norms before and after each block, sliding-window layers, and logit soft-capping."""
 
 from torch import Tensor
 
@@ -48,7 +48,8 @@ class Gemma2(Llama):
     def logits(self, hidden: Tensor) -> Tensor:
         logits = super().logits(hidden)
         if cap := self._logit_cap:
-            # Row by row where results are exact: torch may round by an element's place.
-            for rows in logits.unbind() if self.backend.whole_sums else [logits]:
+            # torch's tanh may round differently by an element's position in the tensor. So on a
+            # back end that promises bit-identical results, each row is capped separately.
+            for rows in logits.unbind() if self.backend.avoids_all_reduce else [logits]:
                 rows.div_(cap).tanh_().mul_(cap)
         return logits

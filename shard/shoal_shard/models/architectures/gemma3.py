@@ -1,4 +1,4 @@
-"""Gemma 3: Gemma 2 with normalised heads for a cap, and other angles in its sliding layers."""
+"""Gemma 3: Gemma 2 with QK-norm in place of attention soft-capping, and RoPE by layer type."""
 
 from shoal_shard.models.architectures.gemma2 import Gemma2
 from shoal_shard.models.architectures.llama import Block

@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, LayerNorm, and weights that are stored transposed."""
+"""GPT-2: learned position embeddings, LayerNorm, and weights that are stored transposed."""
 
 from torch import Tensor
 

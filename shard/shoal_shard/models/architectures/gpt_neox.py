@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: part of each head is rotated, and the two blocks may run side by side."""
+"""GPT-NeoX and Pythia: partial RoPE, and optionally attention and the MLP in parallel."""
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ class GPTNeoXLayer:
 
         heads = Heads(parts, config.num_attention_heads)
         fused = Stored(f"{name}.attention.query_key_value", 3 * hidden, hidden, bias)
-        # Each head's query, key and value lie together.
+        # The fused weight is interleaved by head: q, k and v of head 0, then of head 1, and so on.
         firsts = [(3 * head + third) * heads.size for third in range(3) for head in heads.query]
         qkv = [(fused, range(first, first + heads.size)) for first in firsts]
         out = Stored(f"{name}.attention.dense", hidden, hidden, bias)

@@ -1,4 +1,4 @@
-"""Llama, and the outline of the architectures that differ from it in a block or two."""
+"""Llama. Similar architectures subclass it, and override the `load_` methods that differ."""
 
 from collections.abc import Callable
 from typing import NamedTuple

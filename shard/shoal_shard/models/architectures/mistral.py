@@ -1,4 +1,4 @@
-"""Mistral: Llama with one window for every layer."""
+"""Mistral: Llama with the same sliding window in every layer."""
 
 from shoal_shard.models.architectures.llama import Block, Llama
 from shoal_shard.models.base import Parts

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4: Llama with fused projections and one window for every layer."""
+"""Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, and a sliding window in every layer."""
 
 from shoal_shard.models.architectures.llama import Block, Llama
 from shoal_shard.models.base import Parts

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biased queries, keys and values, and a window in some layers."""
+"""Qwen2 and Qwen2.5: Llama with biases on q, k and v, and a sliding window in some layers."""
 
 from shoal_shard.models.architectures.llama import Block, Llama
 from shoal_shard.models.base import Parts

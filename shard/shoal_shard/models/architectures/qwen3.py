@@ -1,4 +1,4 @@
-"""Qwen3: Llama with a norm on each query and key head, and a window in some layers."""
+"""Qwen3: Llama with QK-norm, and a sliding window in some layers."""
 
 from shoal_shard.models.architectures.llama import Block, Llama
 from shoal_shard.models.base import Parts

@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers, and one window for all."""
+"""Qwen3-MoE: Qwen3 with mixture-of-experts layers. A sliding window applies to every layer."""
 
 from shoal_shard.models.architectures.llama import Block
 from shoal_shard.models.architectures.qwen3 import Qwen3

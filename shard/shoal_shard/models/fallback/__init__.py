@@ -1,7 +1,8 @@
 """Runs any other decoder-only model through transformers' own modules, on one shard.
 
-Nothing is taken on trust: the paths are tried from the fastest down, and one is used only if it
-reproduces the plain model's logits for two sequences that share batches and arrive in chunks.
+There are three ways to do so: on Shoal's paged cache, with a transformers cache for each sequence,
+or by recomputing. They are tried from the fastest down. One is used only if it reproduces the plain
+model's logits for two sequences that share batches and arrive in chunks.
 """
 
 from typing import Any
@@ -31,7 +32,7 @@ def load_fallback(parts: Parts, config: Any, *, remote: bool) -> tuple[Model, st
             trial.run_adapters(model)
     except StartupError:
         raise
-    except Exception as error:  # the model's code, which may be anybody's
+    except Exception as error:  # the model's own code may raise anything
         raise StartupError(
             f"transformers cannot run the {kind} model in {parts.checkpoint.path.parent}: "
             f"{type(error).__name__}: {one_line(error)}"

@@ -1,7 +1,8 @@
-"""A transformers model, cut in two at its output head, with Shoal's adapters hooked in.
+"""Splits a transformers model into hidden states and logits, and hooks in Shoal's LoRA adapters.
 
-Both halves are calls of the whole model, so whatever it does around the head (a scale, a cap, a
-bias) still happens. The first gives the head no rows; the second skips the layers.
+Both halves call the whole model, so whatever it does around its output head (scaling, logit
+soft-capping, a bias) still happens. `hidden` captures the head's input and passes the head an empty
+tensor. `logits` skips the layers and substitutes the head's input.
 """
 
 import inspect
@@ -62,7 +63,7 @@ class Modules:
 
     @torch.inference_mode()
     def _find_body(self) -> tuple[nn.Module, Any]:
-        """The module that the model calls for its layers, and what that returns for a token."""
+        """The submodule that holds the model's layers, and its output for one token."""
         entered: list[nn.Module] = []
         outputs: dict[nn.Module, Any] = {}
         with ExitStack() as hooks:
@@ -102,7 +103,8 @@ def _load(parts: Parts, config: Any, remote: bool) -> Any:
         )
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()  # what matters in its reports is raised below
-    capped = getattr(parts.config, "attn_logit_softcapping", None)  # only eager attention caps
+    # Of transformers' attention implementations, only the eager one applies soft-capping.
+    capped = getattr(parts.config, "attn_logit_softcapping", None)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.path.parent,
         config=config,
@@ -114,7 +116,7 @@ def _load(parts: Parts, config: Any, remote: bool) -> Any:
         output_loading_info=True,
     )
     model, report = loaded
-    # transformers gives random values to what it cannot load.
+    # transformers initialises at random any tensor that it cannot load, so refuse those here.
     for name, found, expected in sorted(report["mismatched_keys"]):
         if name in checkpoint:
             checkpoint.require(name, tuple(expected))

@@ -21,13 +21,19 @@ _UNSUPPORTED = ("s_aux", "position_bias", "indices")
 
 @dataclass(frozen=True)
 class _Mask:
-    """Stands for a causal mask. Some models state their window only when they ask for one."""
+    """A placeholder for the causal mask, which carries the layer's sliding window.
+
+    Some models reveal their window only when they ask transformers for a mask.
+    """
 
     window: int | None
 
 
 def why_not_paged(modules: Modules, config: Any) -> str | None:
-    """What a short trial would not reveal, or what makes one pointless."""
+    """A reason to skip the paged cache without a trial, or None.
+
+    These either would not show in a short trial, or are certain to fail it.
+    """
     layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])
     if not modules.model.is_backend_compatible():
         return "it does not use transformers' attention interface"
@@ -41,7 +47,7 @@ def why_not_paged(modules: Modules, config: Any) -> str | None:
 
 
 class PagedFallback(Model):
-    """It learns of each attention layer when the model first calls it, in the trial."""
+    """Discovers each attention layer when the model first calls it, which is during the trial."""
 
     static = False
 
@@ -92,14 +98,19 @@ def _attend(
     shoal_step: tuple[PagedFallback, Batch],
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, tokens, head size] to [1, tokens, heads, value size]."""
+    """Shoal's attention, behind transformers' attention interface.
+
+    The inputs are [1, heads, tokens, head size], and the output [1, tokens, heads, value size].
+    """
     if not isinstance(attention_mask, _Mask):
         raise NotImplementedError("its attention has a mask of its own")
     for name in _UNSUPPORTED:
         if options.get(name) is not None:
             raise NotImplementedError(f"its attention takes {name}")
     model, batch = shoal_step
-    size = max(key.shape[3], value.shape[3])  # zeros in the narrower change nothing
+    # Keys and values may differ in size, as in multi-head latent attention. Padding the smaller
+    # with zeros changes no result.
+    size = max(key.shape[3], value.shape[3])
     spec = AttentionSpec(
         heads=query.shape[1],
         kv_heads=key.shape[1],

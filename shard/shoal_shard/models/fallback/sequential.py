@@ -15,7 +15,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 
 
 class SequentialFallback(Model):
-    """A sequence's entries must follow one another from position 0."""
+    """A sequence must be computed in order from position 0: no prefix caching, and no drafts."""
 
     paged = False
     static = False
@@ -28,7 +28,7 @@ class SequentialFallback(Model):
 
     @property
     def block_bytes(self) -> int:
-        """No blocks exist, but counting them keeps the sequences' own caches within memory."""
+        """There are no real blocks, but the router's count of them bounds the caches' memory."""
         return self._token_bytes * self.backend.block_size
 
     def forward(self, batch: Batch) -> Tensor:
@@ -53,6 +53,8 @@ class SequentialFallback(Model):
 
 
 class CachedFallback(SequentialFallback):
+    """Keeps one of transformers' cache objects for each sequence."""
+
     def __init__(self, parts: Parts, modules: Modules, *, singly: bool) -> None:
         """`singly` is for models that can only add one token at a time to a cache."""
         super().__init__(parts, modules)
@@ -78,7 +80,7 @@ class CachedFallback(SequentialFallback):
 
 
 class RecomputingFallback(SequentialFallback):
-    """For models with no cache that can be kept apart from them."""
+    """Recomputes the whole sequence in every step, for models with no usable cache object."""
 
     def _advance(self, entry: Entry, ids: Tensor, adapter: str | None) -> Tensor:
         earlier = self._states[entry.row] if entry.start else ids[:0]

@@ -1,4 +1,4 @@
-"""Checks a way of running a model against plain calls of that model."""
+"""Checks a fallback path's logits against those from calling the transformers model directly."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -18,12 +18,15 @@ _STEPS = (
     [Entry(1, 3, 1), Entry(0, 4, 3)],
     [Entry(0, 7, 1), Entry(1, 4, 4)],
 )
-# The error allowed, as a share of the difference that another context makes to the logits.
+# The error allowed, as a fraction of how much the logits change when the earlier tokens do.
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 0.002, 0.2
 
 
 class Trial:
-    """Two sequences that begin differently and end alike, so that only context sets them apart."""
+    """Two sequences with different beginnings and the same ending.
+
+    Their last logits differ only through context, so a path that loses or mixes up context fails.
+    """
 
     def __init__(self, modules: Modules, parts: Parts) -> None:
         self._parts = parts
@@ -41,7 +44,7 @@ class Trial:
         self._tolerance = context * (_FLOAT32_TOLERANCE if exact else _HALF_TOLERANCE)
 
     def failure(self, model: Model) -> str | None:
-        """How the model falls short, if it does."""
+        """Describes how this path fails the trial, or returns None if it passes."""
         found = torch.empty_like(self._expected)
         model.allocate_cache(2)
         try:
@@ -59,7 +62,7 @@ class Trial:
         return None if _size(found - self._expected) <= self._tolerance else "its logits change"
 
     def run_adapters(self, model: Model) -> None:
-        """So that one that its layers cannot take fails now, and not under a request."""
+        """Runs each adapter once, so that a bad one fails at start-up and not during a request."""
         for adapter in self._parts.adapters:
             try:
                 model.forward(self._batch(_STEPS[0], {adapter.name: self._tensor(range(4))}))
@@ -70,7 +73,7 @@ class Trial:
             model.release([0, 1])
 
     def _batch(self, entries: Sequence[Entry], adapters: Mapping[str, Tensor]) -> Batch:
-        """Each row has one block, numbered as it is."""
+        """A batch in which the sequence in row r uses block r of the cache."""
         cells = [(row, start + offset) for row, start, count in entries for offset in range(count)]
         rows, positions = map(self._tensor, zip(*cells, strict=True))
         return Batch(
@@ -89,10 +92,11 @@ class Trial:
 
 
 def _centred(logits: Tensor) -> Tensor:
-    """Without what does not reach the probabilities. Some models rule tokens out with -inf."""
+    """Logits minus their mean, which softmax ignores. Tokens masked with -inf count as 0."""
     logits = logits.float().masked_fill(logits < -1e4, 0.0)
     return logits - logits.mean(-1, keepdim=True)
 
 
 def _size(difference: Tensor) -> float:
+    """The root mean square."""
     return float(difference.square().mean().sqrt())

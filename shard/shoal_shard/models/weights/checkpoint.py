@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors a slice at a time, so that no rank ever holds another's part.
 
-A tensor is only handed out once its shape and type are as expected. Nothing has a default.
+Every read checks the tensor's shape and dtype. A missing tensor is an error, and is never given a
+default value.
 """
 
 import hashlib
@@ -21,23 +22,28 @@ from shoal_shard.config import StartupError
 from shoal_shard.models.configs import one_line, read_json
 
 MODEL_FILES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
-# The classes that wrap a stack of layers each put their own prefix on its tensors' names.
+# Prefixes that transformers' and PEFT's wrapper classes add to tensor names. Look-ups ignore them.
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
 _DIGEST_SAMPLES, _SAMPLE_BYTES = 1024, 1024
 
 
-class Header(NamedTuple):
+class TensorInfo(NamedTuple):
+    """What a checkpoint says of a tensor, apart from its values."""
+
     path: Path
     name: str  # as the file spells it
     shape: tuple[int, ...]
-    dtype: torch.dtype | str  # a name, unless it is one that Shoal computes with
+    dtype: torch.dtype | str  # a string for a dtype that Shoal cannot compute with
 
 
 def bare(name: str) -> str:
+    """A tensor's name without the prefixes of wrapper classes."""
     return _WRAPPERS.sub("", name)
 
 
@@ -50,26 +56,26 @@ class Checkpoint:
         self.path = entry
         self._files = _indexed_files(entry) if entry.suffix == ".json" else [entry]
         self._unpickled: dict[Path, dict[str, Tensor]] = {}
-        self._headers = {bare(h.name): h for path in self._files for h in self._scan(path)}
-        for header in self:
-            if header.name.endswith("weight"):  # and not a mask or a counter
-                _require_float(header)
+        self._tensors = {bare(x.name): x for path in self._files for x in self._scan(path)}
+        for info in self:
+            if info.name.endswith("weight"):  # and not a mask or a counter
+                _require_float(info)
 
     def __contains__(self, name: str) -> bool:
-        return bare(name) in self._headers
+        return bare(name) in self._tensors
 
-    def __iter__(self) -> Iterator[Header]:
-        return iter(self._headers.values())
+    def __iter__(self) -> Iterator[TensorInfo]:
+        return iter(self._tensors.values())
 
     def count_elements(self) -> Counter[torch.dtype]:
         counts = Counter[torch.dtype]()
-        for header in self:
-            if isinstance(header.dtype, torch.dtype):
-                counts[header.dtype] += math.prod(header.shape)
+        for info in self:
+            if isinstance(info.dtype, torch.dtype):
+                counts[info.dtype] += math.prod(info.shape)
         return counts
 
     def digest(self) -> bytes:
-        """Of a megabyte spread over each file: enough to tell two fine-tunes apart."""
+        """A hash of 1 MB sampled across each file, which is enough to tell fine-tunes apart."""
         digest = hashlib.sha256()
         for path in self._files:
             size = path.stat().st_size
@@ -80,52 +86,56 @@ class Checkpoint:
         return digest.digest()
 
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
-        """The given range of each leading dimension of a tensor that must have `shape`.
+        """Reads a tensor that must have `shape`, sliced by `parts` in its leading dimensions.
 
-        It may be a view of the file: copy what is to be kept.
+        The result may be a view of the memory-mapped file, so copy whatever is to be kept.
         """
-        header = self.require(name, shape)
+        info = self.require(name, shape)
         index = tuple(slice(part.start, part.stop) for part in parts) or (slice(None),)
-        if header.path.suffix != ".safetensors":
-            return self._unpickle(header.path)[header.name][index]
-        with safe_open(header.path, "pt") as file:  # opened each time, so that its pages are let go
-            tensor: Tensor = file.get_slice(header.name)[index]
+        if info.path.suffix != ".safetensors":
+            return self._unpickle(info.path)[info.name][index]
+        # The file is opened for each read, so that its mapped pages are released afterwards.
+        with safe_open(info.path, "pt") as file:
+            tensor: Tensor = file.get_slice(info.name)[index]
         return tensor
 
-    def require(self, name: str, shape: tuple[int, ...]) -> Header:
-        header = self._headers.get(bare(name))
-        if header is None:
+    def require(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
+        info = self._tensors.get(bare(name))
+        if info is None:
             raise self.missing(name)
-        _require_float(header)
-        if header.shape != shape:
+        _require_float(info)
+        if info.shape != shape:
             raise StartupError(
-                f"{header.name} in {header.path} has shape {list(header.shape)}, "
+                f"{info.name} in {info.path} has shape {list(info.shape)}, "
                 f"but the config implies {list(shape)}"
             )
-        return header
+        return info
 
     def missing(self, name: str) -> StartupError:
         return StartupError(f"{self.path} has no tensor {name}, which the config calls for")
 
-    def _scan(self, path: Path) -> Iterator[Header]:
+    def _scan(self, path: Path) -> Iterator[TensorInfo]:
         if path.suffix != ".safetensors":
             for name, tensor in self._unpickle(path).items():
                 dtype = tensor.dtype if tensor.dtype in _FLOATS.values() else str(tensor.dtype)
-                yield Header(path, name, tuple(tensor.shape), dtype)
+                yield TensorInfo(path, name, tuple(tensor.shape), dtype)
             return
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
                     stored = file.get_slice(name)
                     kind = stored.get_dtype()
-                    yield Header(path, name, tuple(stored.get_shape()), _FLOATS.get(kind, kind))
+                    yield TensorInfo(path, name, tuple(stored.get_shape()), _FLOATS.get(kind, kind))
         except SafetensorError as error:
             raise _damaged(path, error) from error
         except OSError as error:
             raise StartupError(f"cannot read {path}: {one_line(error)}") from error
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
-        """Keeps one file at a time. Only the format from before torch 1.6 cannot be mapped."""
+        """Loads a pickled checkpoint, and caches only the latest file.
+
+        The file is memory-mapped, unless it has the non-zip format from before torch 1.6.
+        """
         if path not in self._unpickled:
             self._unpickled.clear()
             try:
@@ -137,7 +147,7 @@ class Checkpoint:
                 ) from error
             except MemoryError:
                 raise
-            except Exception as error:  # a cut pickle fails in many ways
+            except Exception as error:  # a truncated pickle raises errors of many classes
                 raise _damaged(path, error) from error
             if not isinstance(state, dict):
                 raise StartupError(f"{path} holds a {type(state).__name__}, not tensors by name")
@@ -156,10 +166,10 @@ def _indexed_files(index: Path) -> list[Path]:
     return files
 
 
-def _require_float(header: Header) -> None:
-    if isinstance(header.dtype, str):
+def _require_float(info: TensorInfo) -> None:
+    if isinstance(info.dtype, str):
         raise StartupError(
-            f"{header.name} in {header.path} is quantised to {header.dtype}, which Shoal cannot "
+            f"{info.name} in {info.path} is quantised to {info.dtype}, which Shoal cannot "
             "read: use a float16, bfloat16 or float32 checkpoint"
         )
 

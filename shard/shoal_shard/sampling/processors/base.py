@@ -1,7 +1,7 @@
-"""What a logits processor is.
+"""The base classes of logits processors.
 
 A processor runs over the whole batch, and only in steps where some request uses it. It must leave
-the other rows exactly as they are, and compute each row from that row alone.
+the rows of other requests exactly as they are, and compute each row from that row alone.
 """
 
 from abc import ABC, abstractmethod
@@ -16,13 +16,15 @@ from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_proto.shard_pb2 import Parameter
 from shoal_shard.backends.base import Backend
 from shoal_shard.hardware.staging import Staging
-from shoal_shard.step.reading import Draw
+from shoal_shard.sampling.draws import Draw
 
-# Factors are held between this and its inverse, where no logit overflows a float32.
+# Positive parameters are clamped between this and its inverse, so that no logit overflows float32.
 SMALLEST_FACTOR = 1e-12
 
 
 class Setup(NamedTuple):
+    """What every processor is given at start-up."""
+
     backend: Backend
     eos_ids: tuple[int, ...]
     watermark_gamma: float
@@ -30,7 +32,7 @@ class Setup(NamedTuple):
 
 
 class History:
-    """The tokens before each draw. Nothing is gathered until a processor asks."""
+    """The tokens before each draw, prompt included. They are gathered only if a processor asks."""
 
     def __init__(self, draws: Sequence[Draw], table: Tensor, staging: Staging) -> None:
         self._table = table
@@ -40,12 +42,12 @@ class History:
 
     @property
     def lengths(self) -> Tensor:
-        """[draws]"""
+        """[draws]: the number of tokens before each draw."""
         return self._facts[1::3]
 
     @property
     def prompt_lengths(self) -> Tensor:
-        """[draws]"""
+        """[draws]: how many of those tokens are the prompt."""
         return self._facts[2::3]
 
     @cached_property
@@ -72,7 +74,7 @@ class Processor(ABC):
 
     @abstractmethod
     def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
-        """Its argument for this step, or None if no draw uses it."""
+        """Stages the tensor that `apply` will get as `argument`. None if no draw uses it."""
 
     @abstractmethod
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:

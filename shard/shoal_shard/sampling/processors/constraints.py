@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from shoal_shard.hardware.staging import Staging
+from shoal_shard.sampling.draws import Draw
 from shoal_shard.sampling.processors.base import (
     History,
     Processor,
     ScalarProcessor,
     named_parameter,
 )
-from shoal_shard.step.reading import Draw
 
 
 class LogitBias(Processor):
-    """Its argument is [3, biases]: the draw, the token, and the bits of the amount."""
+    """Its argument is [3, biases] int32: draw indices, token ids, and the float32 biases' bits."""
 
     def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
         biases = [
@@ -42,12 +42,12 @@ class MinNewTokens(ScalarProcessor):
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         too_short = history.lengths - history.prompt_lengths < argument
         for token in self.setup.eos_ids:
-            # Finite, so that a grammar which allows nothing else can still end.
+            # Not -inf, so that a grammar which allows only end-of-sequence can still finish.
             logits[:, token : token + 1].masked_fill_(too_short[:, None], -1e9)
 
 
 class GrammarMask(Processor):
-    """Its argument is [masked draws, 1 + words]: the draw, then a bit for each token."""
+    """Its argument is [masked draws, 1 + words]: a draw's index, then its token bitmask."""
 
     def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
         masks = {index: draw.mask for index, draw in enumerate(draws) if draw.mask is not None}

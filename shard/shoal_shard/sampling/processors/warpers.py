@@ -32,7 +32,7 @@ class MinP(ScalarProcessor):
     parameter = named_parameter("min_p")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
-        # In float64: torch's float32 logarithm rounds differently in different places of a batch.
+        # In float64, because torch's float32 log may round differently by position in the batch.
         floors = logits.amax(1) + argument.double().log().float()
         logits.masked_fill_(logits < floors[:, None], -math.inf)
 
@@ -41,7 +41,8 @@ class TypicalP(ScalarProcessor):
     parameter = named_parameter("typical_p")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
-        # Surprise minus entropy is the mean logit minus the token's own.
+        # Typical sampling ranks tokens by |-log p - entropy|, which equals |expected logit -
+        # logit|.
         _, means = self.setup.backend.summarise(logits)
         nearness = (logits - means[:, None]).abs_().neg_()
         self.setup.backend.keep_best(logits, nearness, argument, by_mass=True)

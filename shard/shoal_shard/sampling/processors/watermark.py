@@ -12,8 +12,8 @@ class Watermark(ScalarProcessor):
     parameter = named_parameter("watermark")
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
-        # Detectors expect torch's own permutation, which is seeded on the host, a row at a time.
-        # On a GPU this is the one processor that waits for the device.
+        # Detectors rebuild the green list with torch.randperm, so it must be used here too. Its
+        # seed is the previous token, read on the host, so this processor alone waits for a GPU.
         vocab_size, device = logits.shape[1], logits.device
         favoured = int(self.setup.watermark_gamma * vocab_size)
         previous = history.tokens[:, -1].tolist()

@@ -1,9 +1,14 @@
-"""Rotary embedding, cache writes and attention over the paged cache.
+"""Rotary embedding (RoPE), KV cache writes, and grouped-query attention over the paged cache.
 
-Keys are [blocks, KV heads, head size, BLOCK] and values [blocks, KV heads, BLOCK, padded head
-size], so both products are the tiles of a linear layer: a score sums over the head dimension and
-an output over positions, each in one chain. The softmax advances a span at a time. Spans start at
-fixed positions and masked ones add exact zeros, so grouping queries into tiles changes no result.
+A *page* is one KV head's part of a block. Keys are [blocks, KV heads, head size, BLOCK] and values
+[blocks, KV heads, BLOCK, padded head size]. With that layout, both of attention's products can use
+the micro-kernel in tiles.py: a score sums over the head dimension and an output over positions,
+each in a fixed order.
+
+The softmax is an online softmax, as in FlashAttention. It takes one *span* of positions at a time,
+and keeps each query's running maximum (its peak) and sum of exponentials (its total). Spans start
+at fixed positions, and masked positions add exact zeros, so a query's result does not depend on
+which other queries share its tile. Scores are scaled by log2(e), so that exp2 can replace exp.
 """
 
 import math
@@ -41,8 +46,8 @@ from shoal_shard.backends.cpu.vectors import (
 BLOCK = 32
 TILE_QUERIES = 48  # tokens times heads in one task
 WRITE_BAND = 16  # tokens in one task of write_cache
-_SPAN = 4 * BLOCK
-_SCORES = _SPAN + WIDTH  # from one query's scores to the next
+_SPAN = 4 * BLOCK  # positions in one round of the online softmax
+_SCORES = _SPAN + WIDTH  # the row stride of a tile's scores
 _FLOAT16_MAX = 65504.0
 
 
@@ -61,10 +66,10 @@ class Attention(NamedTuple):
 
     keys: Bytes
     values: Bytes
-    key_offsets: Longs  # of the units in one panel of a page
-    value_offsets: Longs
-    page_offsets: Longs  # of consecutive units
-    item_size: int  # of the cache: 2 or 4
+    key_offsets: Longs  # byte offsets of the units in one panel of a page of keys
+    value_offsets: Longs  # the same for a page of values
+    page_offsets: Longs  # byte offsets of consecutive units, for prefetching a page
+    item_size: int  # bytes in an element of the cache: 2 or 4
     rotary: Floats
     rotary_size: int
 
@@ -103,7 +108,7 @@ def write_cache(address: int, task: int, rows: int, _sequences: int, scratch: in
 
 @jit
 def _narrow(op: Attention, head: Floats, out: Floats) -> None:
-    """Converts one head to the cache's type."""
+    """Converts one head to the cache's dtype, clamping it to float16's range if need be."""
     for i in range(0, op.head_size, WIDTH):
         lanes = load(head + i, op.head_size - i, 0.0)
         if op.item_size == 2:
@@ -114,6 +119,7 @@ def _narrow(op: Attention, head: Floats, out: Floats) -> None:
 
 @jit
 def _rotate(op: Attention, head: Floats, position: int, scale: float, out: Floats) -> None:
+    """Applies RoPE to one head, and multiplies it by `scale`."""
     half, angles = op.rotary_size // 2, op.rotary + position * op.rotary_size
     for i in range(0, half, WIDTH):
         left = half - i
@@ -126,7 +132,10 @@ def _rotate(op: Attention, head: Floats, position: int, scale: float, out: Float
 
 
 class _Tile(NamedTuple):
-    """Some adjacent tokens of one sequence, times the query heads that share one KV head."""
+    """One task's queries and scratch space.
+
+    The queries are some adjacent tokens of one sequence, times the heads that share one KV head.
+    """
 
     size: int
     heads: int
@@ -136,14 +145,15 @@ class _Tile(NamedTuple):
     queries: Floats  # [size, padded size]
     outputs: Floats  # [size, padded size], not yet divided by the totals
     scores: Floats  # [size, _SCORES]
-    peaks: Floats  # [size]
-    totals: Floats  # [size]
+    peaks: Floats  # [size]: each query's highest score so far
+    totals: Floats  # [size]: each query's sum of exp2(score - peak) so far
     zeros: Floats  # [PANEL]
-    value_offsets: Longs  # of the units in one panel of a whole span's values
-    next_offsets: Longs  # of as many units of the next span's keys
+    value_offsets: Longs  # byte offsets of the units in one panel of a whole span's values
+    next_offsets: Longs  # byte offsets into the next span's keys, for prefetching
 
 
 def attend(address: int, task: int, rows: int, sequences: int, scratch: int) -> None:
+    """One task computes one tile: up to `tile_tokens` tokens of a sequence, for one KV head."""
     op = unpack(Attention, address)
     tiles = (rows + op.tile_tokens - 1) // op.tile_tokens + sequences
     kv_head, index = task // tiles, task % tiles
@@ -178,7 +188,11 @@ def attend(address: int, task: int, rows: int, sequences: int, scratch: int) -> 
 
 @jit
 def _find_sequence(op: Attention, tile: int, sequences: int) -> int:
-    """Sequence s has the tiles from query_starts[s] // tile_tokens + s on; some are spare."""
+    """Finds the sequence that a tile belongs to, by binary search.
+
+    Sequence s's tiles are numbered from query_starts[s] // tile_tokens + s. That gives every
+    sequence enough numbers without a prefix sum, and leaves some tiles empty.
+    """
     low, high = 0, sequences - 1
     while low < high:
         middle = (low + high + 1) // 2
@@ -193,6 +207,7 @@ def _find_sequence(op: Attention, tile: int, sequences: int) -> int:
 def _new_tile(
     op: Attention, count: int, heads: int, position: int, kv_head: int, table: Ints, scratch: int
 ) -> _Tile:
+    """Lays a tile out in the thread's scratch space, and initialises its running sums."""
     value_offsets = as_longs(scratch)
     next_offsets = value_offsets + 2 * _SPAN
     zeros = as_floats(next_offsets + 2 * _SPAN)
@@ -206,21 +221,36 @@ def _new_tile(
     for query in range(count):
         peaks[query], totals[query] = -1e30, 0.0
     return _Tile(
-        *(count, heads, position, kv_head, table),
-        *(queries, outputs, scores, peaks, totals, zeros, value_offsets, next_offsets),
+        size=count,
+        heads=heads,
+        first_position=position,
+        kv_head=kv_head,
+        table=table,
+        queries=queries,
+        outputs=outputs,
+        scores=scores,
+        peaks=peaks,
+        totals=totals,
+        zeros=zeros,
+        value_offsets=value_offsets,
+        next_offsets=next_offsets,
     )
 
 
 @jit
 def _page(op: Attention, tile: _Tile, position: int, size: int) -> int:
-    """Its offset in the keys or the values, whose heads have this size."""
+    """The byte offset of a position's page in the keys or values, whose head size is `size`."""
     page = tile.table[position // BLOCK] * op.kv_heads + tile.kv_head
     return int(page * size * BLOCK * op.item_size)
 
 
 @jit
 def _attend_span(op: Attention, tile: _Tile, low: int, high: int, end: int) -> None:
-    """Positions `low` to `high` of `end`. Each product prefetches a page that a later one reads."""
+    """Adds positions `low` to `high` to the tile's outputs. The tile's last span stops at `end`.
+
+    The product with the keys prefetches this span's values, and the product with the values
+    prefetches the next span's keys.
+    """
     item, padded = op.item_size, op.padded_size
     queries, zeros = (tile.queries, padded), (tile.zeros, 0)
     for first in range(low, high, BLOCK):
@@ -233,8 +263,8 @@ def _attend_span(op: Attention, tile: _Tile, low: int, high: int, end: int) -> N
             _multiply(op, tile.size, queries, panel, op.head_size, zeros, scores, ahead)
     length = (high - low + WIDTH - 1) // WIDTH * WIDTH
     _cap_and_mask(op, tile, low, length)
-    _raise_peaks(op, tile, length)
-    _weigh(tile, length)
+    _update_maxima(op, tile, length)
+    _exponentiate(tile, length)
     units = PANEL * item // UNIT_BYTES * BLOCK
     for first in range(low, high, BLOCK):
         values = _page(op, tile, first, padded)
@@ -268,12 +298,13 @@ def _multiply(
         multiply_float32(rows, x, panel, steps, start, out, ahead)
 
 
-# The softmax takes every query through each stage in turn. A stage of one query is mostly waiting
-# for its own results, and short enough that the processor overlaps it with the next query's.
+# Each stage of the softmax below loops over all the queries before the next stage begins. The work
+# for one query is a short chain of dependent instructions, so this lets the CPU overlap several.
 
 
 @jit
 def _cap_and_mask(op: Attention, tile: _Tile, low: int, length: int) -> None:
+    """Applies logit soft-capping, the causal mask and the sliding window to a span's scores."""
     if op.soft_cap:
         for query in range(tile.size):
             for i in range(query * _SCORES, query * _SCORES + length, WIDTH):
@@ -292,8 +323,8 @@ def _cap_and_mask(op: Attention, tile: _Tile, low: int, length: int) -> None:
 
 
 @jit
-def _raise_peaks(op: Attention, tile: _Tile, length: int) -> None:
-    """Where a query has a new highest score, rescales what earlier spans gave it."""
+def _update_maxima(op: Attention, tile: _Tile, length: int) -> None:
+    """Updates each query's running maximum, and rescales its earlier sums if the maximum rose."""
     for query in range(tile.size):
         scores, peaks = tile.scores + query * _SCORES, splat(tile.peaks[query])
         for i in range(0, length, WIDTH):
@@ -309,8 +340,8 @@ def _raise_peaks(op: Attention, tile: _Tile, length: int) -> None:
 
 
 @jit
-def _weigh(tile: _Tile, length: int) -> None:
-    """Turns scores into weights."""
+def _exponentiate(tile: _Tile, length: int) -> None:
+    """Turns scores into unnormalised softmax weights, and adds them to each query's total."""
     for query in range(tile.size):
         scores, peak, sums = tile.scores + query * _SCORES, tile.peaks[query], splat(0.0)
         for i in range(0, length, WIDTH):

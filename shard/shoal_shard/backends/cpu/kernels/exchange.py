@@ -1,8 +1,9 @@
 """All-gather and all-reduce between shards on one host, through shared memory.
 
-Each rank owns a counter and two slots. In a round it fills one slot, advances its counter, waits
-for the others' and reads every rank's slot. Rounds alternate slots: a rank can only be one round
-ahead of another, so it never overwrites what is still being read.
+Each rank owns a counter and two buffers, called slots. In a round it fills one slot, advances its
+counter, waits for the other ranks' counters, and reads every rank's slot. Rounds alternate between
+the two slots. A rank can be at most one round ahead of another, so it never overwrites a slot that
+is still being read.
 """
 
 from typing import NamedTuple
@@ -24,19 +25,21 @@ from shoal_shard.backends.cpu.pointers import (
 from shoal_shard.backends.cpu.vectors import WIDTH, load, store
 
 SLOT_FLOATS = 1 << 18
-RANK_BYTES = 128 + 2 * 4 * SLOT_FLOATS
+RANK_BYTES = 128 + 2 * 4 * SLOT_FLOATS  # the counter, padded, and then the two slots
 WAITING, LOST_RANK = range(2)
 
 
 class Exchange(NamedTuple):
     x: Rows
     out: Rows
-    widths: Longs  # of each rank's x
-    adds: int  # whether to sum the ranks' rows, in rank order, or to set them side by side
+    widths: Longs  # the number of columns in each rank's x
+    adds: int  # 1 for an all-reduce, which sums in rank order; 0 for an all-gather
     shared: Bytes
     rank: int
     ranks: int
-    status: Longs  # at WAITING, whether it is; at LOST_RANK, who never came, or -1
+    # status[WAITING] is 1 while this rank waits. status[LOST_RANK] is the rank that timed out, or
+    # -1.
+    status: Longs
     timeout: float
 
 
@@ -52,7 +55,7 @@ def exchange(address: int, _task: int, rows: int, _sequences: int, _scratch: int
         for i in range(count):
             slot = _slot(op, op.rank, turn) + i * stride
             _copy(row(op.x, first + i), slot, op.widths[op.rank], False)
-        if not _meet(op, turn):
+        if not _barrier(op, turn):
             return
         column = 0
         for rank in range(op.ranks):
@@ -73,7 +76,8 @@ def _slot(op: Exchange, rank: int, turn: int) -> Floats:
 
 
 @jit
-def _meet(op: Exchange, turn: int) -> bool:
+def _barrier(op: Exchange, turn: int) -> bool:
+    """Waits until every rank has filled its slot for this round. False if one timed out."""
     fetch_add(_counter(op, op.rank), 1)
     fetch_add(op.status + WAITING, 1)
     for rank in range(op.ranks):

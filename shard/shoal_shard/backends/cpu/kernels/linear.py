@@ -1,4 +1,4 @@
-"""Products with packed weights, and embedding look-ups from the same panels."""
+"""Matrix products with packed weights, and embedding look-ups that read the same packed layout."""
 
 from typing import Any, NamedTuple
 
@@ -48,12 +48,15 @@ from shoal_shard.backends.cpu.vectors import (
     total,
 )
 
-# When a panel is read only once, prefetching just ahead in each stream beats a whole panel ahead.
+# The prefetch distance when all rows fit in one tile, as in decoding. Each panel is then read only
+# once, and prefetching a little ahead in each stream is faster than a whole panel ahead.
 _NEAR_BYTES = 6144 // STREAMS
 _store_integers = store_int8 if DOT == 4 else store_int16
 
 
-class Linear(NamedTuple):
+class Matmul(NamedTuple):
+    """out = x @ weights + bias. The fields from `format` on are those of packing.Layout."""
+
     x: Rows
     out: Rows
     weights: Bytes
@@ -67,7 +70,8 @@ class Linear(NamedTuple):
 
 
 def linear(address: int, task: int, rows: int, _sequences: int, scratch: int) -> None:
-    op = unpack(Linear, address)
+    """One task multiplies one band of rows by one panel."""
+    op = unpack(Matmul, address)
     first, index = task // op.panels * op.band, task % op.panels
     height = min(op.band, rows - first)
     weights = op.weights + index * op.panel_stride
@@ -102,7 +106,7 @@ class Quantize(NamedTuple):
 
 
 def quantize(address: int, task: int, rows: int, _sequences: int, _scratch: int) -> None:
-    """Rounds each group of each row to bytes, by a scale of its own."""
+    """Quantises activations to int8, with one scale for each GROUP columns of each row."""
     op = unpack(Quantize, address)
     for index in range(task * op.band, min(rows, (task + 1) * op.band)):
         x, out = row(op.x, index), row(op.out, index)
@@ -116,7 +120,7 @@ def quantize(address: int, task: int, rows: int, _sequences: int, _scratch: int)
             _store_integers(group, low)
             _store_integers(group + WIDTH // DOT, high)
             both = total(low + high)
-            group[GROUP_WORDS - 2] = scale + both * np.float32(0)  # NaN stays NaN
+            group[GROUP_WORDS - 2] = scale + both * np.float32(0)  # a NaN input makes it NaN
             as_ints(group)[GROUP_WORDS - 1] = -OFFSET * np.int32(both)
 
 
@@ -124,8 +128,8 @@ class Embed(NamedTuple):
     ids: Ints
     out: Rows
     weights: Bytes
-    first_id: int
-    tokens: int
+    first_id: int  # the first token id in this rank's part of the table
+    tokens: int  # the number of ids in that part
     width: int
     scale: float
     format: int
@@ -144,6 +148,7 @@ def embed(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -
 
 @jit
 def _weight(op: Embed, panel: Bytes, column: int, depth: int) -> Any:
+    """Reads one element of a packed panel, as a float."""
     step = (depth // GROUP if op.format == INT8 else depth) * STEP_UNITS[op.format] * UNIT_BYTES
     if op.format == BFLOAT16:
         bits = as_shorts(_byte(op, panel, step + column % LANES * 4 + column // LANES * 2))[0]
@@ -159,4 +164,5 @@ def _weight(op: Embed, panel: Bytes, column: int, depth: int) -> Any:
 
 @jit
 def _byte(op: Embed, panel: Bytes, index: int) -> Bytes:
+    """The address of a panel's byte, given its index before the split into streams."""
     return panel + op.offsets[index // UNIT_BYTES] + index % UNIT_BYTES

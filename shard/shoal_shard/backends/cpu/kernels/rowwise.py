@@ -1,4 +1,4 @@
-"""Kernels that take each row by itself: sums, norms and activations."""
+"""Kernels that work on each row independently: residual additions, norms and activations."""
 
 import math
 from typing import NamedTuple
@@ -32,13 +32,13 @@ class AddNorm(NamedTuple):
     x: Rows
     residual: Rows
     summed: Rows
-    out: Rows
     width: int
-    weight: Floats
-    bias: Floats
-    size: int  # of each stretch of a row that is normalised by itself
-    centered: int
-    epsilon: float
+    out: Rows = None
+    weight: Floats = None
+    bias: Floats = None
+    size: int = 0  # columns that are normalised together: the whole row, or one head for QK-norm
+    centered: int = 0  # whether to subtract the mean, as LayerNorm does
+    epsilon: float = 0.0
 
 
 def add_norm(address: int, task: int, rows: int, _sequences: int, _scratch: int) -> None:

@@ -29,6 +29,7 @@ _mix = jit(noise.mix)
 
 @jit
 def _peak(logits: Floats, width: int) -> float:
+    """The largest logit. Two running maxima let the CPU overlap their comparisons."""
     even, odd = splat(-math.inf), splat(-math.inf)
     for i in range(0, width, 2 * WIDTH):
         even = maximum(even, load(logits + i, width - i, -math.inf))
@@ -44,6 +45,7 @@ class Summarise(NamedTuple):
 
 
 def summarise(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
+    """Backend.summarise: a row's logsumexp, and its expected logit."""
     op = unpack(Summarise, address)
     logits = row(op.logits, task)
     peak = _peak(logits, op.width)
@@ -65,6 +67,7 @@ class KeepBest(NamedTuple):
 
 
 def keep_best(address: int, task: int, _rows: int, _sequences: int, scratch: int) -> None:
+    """Backend.keep_best: the cut-off behind top-k, top-p and typical sampling."""
     op = unpack(KeepBest, address)
     logits, keys, limit = row(op.logits, task), row(op.keys, task), op.limits[task]
     if limit <= 0 or limit >= (1 if op.by_mass else op.width):
@@ -93,7 +96,10 @@ def keep_best(address: int, task: int, _rows: int, _sequences: int, scratch: int
 def _bisect(
     keys: Floats, weights: Floats, width: int, low: float, high: float, target: float
 ) -> float:
-    """The highest key at and above which the weights reach `target`. Bounds are always keys."""
+    """The highest cut-off such that the tokens with key >= cut-off weigh at least `target`.
+
+    After each pass the bounds move to actual keys, so the search ends exactly on one.
+    """
     while low < high:
         middle = np.float32(low / 2 + high / 2)
         if not low < middle <= high:
@@ -119,6 +125,7 @@ class Choose(NamedTuple):
 
 
 def choose(address: int, task: int, _rows: int, _sequences: int, scratch: int) -> None:
+    """Backend.choose: a Gumbel-max sample, or the first largest logit if the row is greedy."""
     op = unpack(Choose, address)
     logits, stream = row(op.logits, task), op.streams + 3 * task
     peak = _peak(logits, op.width)
@@ -140,9 +147,14 @@ def choose(address: int, task: int, _rows: int, _sequences: int, scratch: int) -
 def _noisy_argmax(
     logits: Floats, width: int, peak: float, keys: tuple[Any, Any], bounds: Floats
 ) -> int:
-    """Exact noise is dear, so it is worked out only where a cheap bound says that it could win."""
+    """The argmax of the logits plus Gumbel noise.
+
+    Exact noise costs two float64 logarithms. So a first pass computes a cheap upper bound on each
+    token's score, and the exact score is computed only where that bound beats the best so far.
+    """
     for token in range(width):
-        # The noise is under -log(gap), and a float's bits are just under its logarithm.
+        # The noise, -log(-log(1 - gap)), is at most -log(gap). A float's bits, read as an integer,
+        # give a lower bound on its log2, and so an upper bound on the noise.
         gap = np.float32(np.int32(_mix(token, keys[0], keys[1]) >> 1)) + np.float32(0.25)
         log2_gap = np.float32(np.float32(gap).view(np.int32)) * np.float32(2**-23)
         ceiling = (np.float32(127 + 31.01) - log2_gap) * np.float32(math.log(2))

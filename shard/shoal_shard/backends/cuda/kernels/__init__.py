@@ -1,12 +1,13 @@
 """Triton kernels, each beside the function that launches it.
 
-- Nothing here waits for the device, and a launch depends on its tensors' shapes alone, never on
+- Nothing here waits for the device, and a launch depends only on its tensors' shapes, never on
   their values. So a CUDA graph can replay it for any batch that is padded to those shapes.
-- Triton compiles a kernel anew for each constexpr, for an integer that is 1 or a multiple of 16,
-  and for a pointer's alignment. So whatever varies between steps is a grid size, or is listed in
-  `do_not_specialize`.
+- Triton recompiles a kernel for each value of a constexpr, for each pointer alignment, and
+  according to whether an integer is 1 or a multiple of 16. To avoid compiling while serving,
+  whatever varies between steps is either a grid size or listed in `do_not_specialize`.
 - An index is widened to 64 bits before it is multiplied by a stride.
-- No kernel uses atomics: every rank must get the same bits from the same logits.
+- No kernel uses atomics, whose order varies: every rank must get the same bits from the same
+  logits.
 """
 
 import os

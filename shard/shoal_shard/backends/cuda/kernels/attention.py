@@ -1,12 +1,16 @@
 # mypy: allow-untyped-decorators
-"""Causal attention over the paged cache, for any mixture of prompt chunks and decodes.
+"""Causal grouped-query attention over the paged cache, for any mix of prefill chunks and decodes.
 
-A tile's rows are (token, head) pairs that read one KV head, so a group shares each key it loads.
-An entry is *short* if all its pairs fit in one small tile. A short entry has too few tiles to fill
-the GPU, so its keys are split among programs, and a second kernel merges their sums. A long entry
-takes as many large tiles as it needs. Each kernel skips the other's entries, and empty ones.
+A *program* is Triton's word for one instance of a kernel. It computes one tile, whose rows are
+(token, query head) pairs that share a KV head, so each key is loaded once for the whole group.
 
-Only positions that an entry has written are ever loaded, whatever else its blocks hold.
+- A *short* entry, such as a decode, has pairs that all fit in one small tile. One program for each
+  would leave the GPU idle, so its keys are split among several programs, and `_merge` combines
+  their partial results (split-KV, as in Flash-Decoding).
+- A *long* entry takes as many large tiles as it needs, as in FlashAttention.
+
+Each kernel skips entries of the other kind, and empty ones. Only positions that a sequence has
+written are ever loaded, so stale data in its blocks does no harm.
 """
 
 import math
@@ -18,6 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.backends.base import AttentionSpec, KVCache
 from shoal_shard.backends.cuda.kernels.rotary import rotate_and_cache
 from shoal_shard.batch import Batch
@@ -25,22 +30,22 @@ from shoal_shard.batch import Batch
 _BUSY_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
 _FEWEST_SPLITS = 4  # so that one long sequence does not hold up a full batch
 _MOST_SPLITS = tl.constexpr(32)
-_SHORTEST_SPLIT = tl.constexpr(128)  # in positions: a multiple of every tile's keys
+_SHORTEST_SPLIT = tl.constexpr(128)  # in positions; a multiple of every _Tiles.keys
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_WINDOW = 1 << 30
 
 
 class _Tiles(NamedTuple):
     columns: int  # the head size, padded
-    short_rows: int
+    short_rows: int  # (token, head) pairs in a short entry's tile
     long_rows: int
-    keys: int
+    keys: int  # keys loaded in each iteration
     warps: int
 
 
 @cache
 def _tiles(head_size: int, group_size: int, item_size: int) -> _Tiles:
-    """Within the 99 KiB of shared memory that every GPU since Ampere gives a program."""
+    """Tile sizes that fit in 99 KiB of shared memory, which every GPU since Ampere offers."""
     columns = max(16, triton.next_power_of_2(head_size))
     row_bytes = columns * item_size
     return _Tiles(
@@ -55,13 +60,19 @@ def _tiles(head_size: int, group_size: int, item_size: int) -> _Tiles:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch
 ) -> Tensor:
-    # Results overwrite their queries, so padding rows are left with numbers and not with garbage.
+    # The output overwrites the rotated queries, so padding rows never hold uninitialised memory.
     x = rotate_and_cache(q, k, v, spec, cache, batch)
     tokens, entries = x.shape[0], batch.rows.shape[0]
     tiles = _tiles(spec.head_size, spec.group_size, x.element_size())
-    short = tiles.short_rows // spec.group_size
-    layout = x, batch.query_starts, batch.positions
-    pages = cache.keys, cache.values, batch.rows, batch.block_tables, batch.block_tables.stride(0)
+    short = tiles.short_rows // spec.group_size  # the most tokens in a short entry
+    layout = {"x": x, "query_starts": batch.query_starts, "positions": batch.positions}
+    pages = {
+        "keys": cache.keys,
+        "values": cache.values,
+        "rows": batch.rows,
+        "block_tables": batch.block_tables,
+        "table_stride": batch.block_tables.stride(0),
+    }
     sizes = {
         "HEADS": spec.heads,
         "SIZE": spec.head_size,
@@ -82,19 +93,25 @@ def attend(
 
     longest = batch.block_tables.shape[1] * cache.keys.shape[1]
     splits = max(_FEWEST_SPLITS, _BUSY_PROGRAMS // (entries * spec.kv_heads))
-    splits = min(splits, _MOST_SPLITS.value, -(-longest // _SHORTEST_SPLIT.value))
+    splits = min(splits, _MOST_SPLITS.value, ceil_div(longest, _SHORTEST_SPLIT.value))
     parts = entries * short * spec.heads * splits
     sums = x.new_empty(parts, spec.head_size, dtype=torch.float32)
-    weights = x.new_empty(parts, 2, dtype=torch.float32)  # each part's peak score, and its mass
+    # Each split's highest score, and its sum of exponentials.
+    weights = x.new_empty(parts, 2, dtype=torch.float32)
     _attend_short[entries, spec.kv_heads, splits](
-        *layout, *pages, sums, weights, ROWS=tiles.short_rows, **shared
+        **layout, **pages, sums=sums, weights=weights, ROWS=tiles.short_rows, **shared
     )
-    _merge[entries, spec.heads](*layout, sums, weights, splits, **sizes)
+    _merge[entries, spec.heads](**layout, sums=sums, weights=weights, splits=splits, **sizes)
 
     if tokens > short:
         count = tokens * spec.group_size // tiles.long_rows + entries
         _attend_long[count, spec.kv_heads](
-            *layout, *pages, entries, ROWS=tiles.long_rows, num_warps=tiles.warps, **shared
+            **layout,
+            **pages,
+            entries=entries,
+            ROWS=tiles.long_rows,
+            num_warps=tiles.warps,
+            **shared,
         )
     return x
 
@@ -157,7 +174,7 @@ def _attend_short(
 def _split_keys(
     start: tl.tensor, count: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The oldest position that a short entry sees, and how many each split takes from there."""
+    """The oldest position that a short entry attends to, and the positions in each split."""
     oldest = tl.maximum(start + 1 - WINDOW, 0)
     return oldest, tl.cdiv(start + count - oldest, splits * _SHORTEST_SPLIT) * _SHORTEST_SPLIT
 
@@ -254,7 +271,11 @@ def _entry_of(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """Entry e's tiles begin at its first pair // ROWS + e, which leaves each of them enough."""
+    """Finds the entry that a tile belongs to, by binary search.
+
+    Entry e's tiles are numbered from (index of its first pair) // ROWS + e. That gives every entry
+    enough numbers without a prefix sum, and leaves some tiles empty.
+    """
     low, high = entries * 0, entries
     while high - low > 1:
         middle = (low + high) // 2
@@ -282,10 +303,14 @@ def _accumulate(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Over positions low to high: the weighted values, the peak score in bits, and the weights."""
+    """The online softmax over positions `low` to `high`.
+
+    Returns, for each row, the unnormalised weighted sum of values, the highest score (scaled by
+    log2(e), for exp2), and the sum of the weights.
+    """
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
-    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, for rows that see none of these keys
+    peak = tl.full((ROWS,), -1e30, tl.float32)  # not -inf, or a fully masked row would be NaN
     columns = tl.arange(0, COLUMNS)[None, :]
     for base in range(low, high, KEYS):
         seen = base + tl.arange(0, KEYS)
@@ -296,11 +321,12 @@ def _accumulate(
         k, v = tl.load(keys + offsets, cells, 0.0), tl.load(values + offsets, cells, 0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if SOFT_CAP > 0:  # tanh(z) is 2 sigmoid(2z) - 1
+        if SOFT_CAP > 0:  # logit soft-capping, with tanh(z) = 2 sigmoid(2z) - 1
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        # A position past `high` is past every real query too, as splits end on whole tiles.
+        # The causal mask also covers positions past `high`: a split ends on a multiple of KEYS,
+        # unless it ends after the last query.
         distances = q_positions[:, None] - seen[None, :]
         scores = tl.where((distances >= 0) & (distances < WINDOW), scores, float("-inf"))
 

@@ -1,10 +1,11 @@
 # mypy: allow-untyped-decorators
-"""Rotates queries and keys, and writes keys and values to the cache, in one launch."""
+"""Applies RoPE to queries and keys, and writes keys and values to the cache, in one launch."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.backends.base import AttentionSpec, KVCache
 from shoal_shard.batch import Batch
 
@@ -16,9 +17,19 @@ def rotate_and_cache(
 ) -> Tensor:
     """Returns the rotated queries, in a new contiguous tensor."""
     queries = q.new_empty(q.shape)
-    _rotate_and_cache[q.shape[0], -(-spec.heads // _HEADS_PER_PROGRAM)](
-        *(q, q.stride(0), k, k.stride(0), v, v.stride(0)),
-        *(queries, cache.keys, cache.values, batch.positions, batch.slots, spec.rotary),
+    _rotate_and_cache[q.shape[0], ceil_div(spec.heads, _HEADS_PER_PROGRAM)](
+        q=q,
+        q_stride=q.stride(0),
+        k=k,
+        k_stride=k.stride(0),
+        v=v,
+        v_stride=v.stride(0),
+        queries=queries,
+        keys=cache.keys,
+        values=cache.values,
+        positions=batch.positions,
+        slots=batch.slots,
+        rotary=spec.rotary,
         HEADS=spec.heads,
         KV_HEADS=spec.kv_heads,
         SIZE=spec.head_size,
@@ -50,7 +61,10 @@ def _rotate_and_cache(
     HALF: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One token's [TILE, PADDED] heads of each kind. There are never more KV heads than heads."""
+    """A program takes TILE query heads of one token, and the KV heads with the same indices.
+
+    There are never more KV heads than query heads, so a grid over query heads covers both.
+    """
     token = tl.program_id(0).to(tl.int64)
     position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
     heads = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]

@@ -1,11 +1,12 @@
 # mypy: allow-untyped-decorators
-"""Norms and activations, in float32. A program takes one stretch of one token's row."""
+"""Norms and activations, in float32. Each program takes one range of columns of one token."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal_shard.arithmetic import ceil_div
 from shoal_shard.backends.base import Activation, Norm
 
 _ACTIVATION_COLUMNS = 1024
@@ -17,8 +18,15 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
     summed = x if residual is None else torch.empty_like(out)
     padded = 1 << (size - 1).bit_length()
     _add_norm[tokens, width // size](
-        *(x, x.stride(0), residual, 0 if residual is None else residual.stride(0)),
-        *(summed, out, norm.weight, norm.bias, norm.epsilon),
+        x=x,
+        x_stride=x.stride(0),
+        residual=residual,
+        residual_stride=0 if residual is None else residual.stride(0),
+        summed=summed,
+        out=out,
+        weight=norm.weight,
+        bias=norm.bias,
+        epsilon=norm.epsilon,
         WIDTH=width,
         SIZE=size,
         PADDED=padded,
@@ -64,7 +72,7 @@ def _add_norm(
 def activate(x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
     tokens, width = x.shape[0], x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty(tokens, width)
-    _activate[tokens, -(-width // _ACTIVATION_COLUMNS)](
+    _activate[tokens, ceil_div(width, _ACTIVATION_COLUMNS)](
         x, x.stride(0), out, WIDTH=width, KIND=kind.name, GATED=gated, COLUMNS=_ACTIVATION_COLUMNS
     )
     return out

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-decorators
 """The passes over whole rows of logits that sampling needs. Each row is one program.
 
-Lanes keep their own running results, and meet once at the end of a pass.
+A pass reads _LANES logits at a time. Each lane keeps its own running result, and the lanes are
+reduced once, at the end of the pass.
 """
 
 import torch
@@ -73,9 +74,9 @@ def _keep_best(
     WIDTH: tl.constexpr,
     BY_MASS: tl.constexpr,
 ) -> None:
-    """Bisects for the highest key at and above which the weights reach the limit.
+    """Bisects for the highest cut-off such that the tokens with key >= cut-off reach the limit.
 
-    Both bounds snap to keys in every pass, so the passes number about log2 of the distinct keys.
+    After each pass the bounds move to actual keys, so there are about log2(distinct keys) passes.
     """
     index = tl.program_id(0).to(tl.int64)
     row, key_row = logits + index * logit_stride, keys + index * key_stride
@@ -107,7 +108,7 @@ def _weigh(
     WIDTH: tl.constexpr,
     BY_MASS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the keys from `cutoff` up, the lowest of those, and the highest of the rest."""
+    """The total weight of tokens with key >= `cutoff`, and the nearest key on each side of it."""
     weights = tl.zeros((_LANES,), tl.float32)
     above = tl.full((_LANES,), _LARGEST, tl.float32)
     below = tl.full((_LANES,), -_LARGEST, tl.float32)

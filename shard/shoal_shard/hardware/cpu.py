@@ -1,0 +1,52 @@
+"""The CPU as a device. Work is done when its call returns, and nothing needs to be transferred."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal_shard.hardware import host
+from shoal_shard.hardware.device import Device, UploadBuffer
+
+
+class CpuDevice(Device):
+    torch_device = torch.device("cpu")
+    collectives_backend = "gloo"
+    timed_prefill_tokens = 96
+
+    @property
+    def name(self) -> str:
+        return "cpu"
+
+    def default_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        return stored or torch.float32
+
+    def memory_for_weights(self) -> int | None:
+        # Linux overcommits: it grants more memory than there is, and kills the process later.
+        return host.available_memory()
+
+    def memory_for_cache(self, host_ranks: int, *, size_is_explicit: bool) -> int:
+        if size_is_explicit:
+            return host.available_memory() // host_ranks
+        return host.cache_allowance(host_ranks)
+
+    def working_memory(self, worst_step: Callable[[], object]) -> int:
+        return 0  # the default cache leaves three quarters of the available memory free
+
+    def priming_step_sizes(self, max_step_tokens: int) -> list[int]:
+        return []
+
+    def timestamp(self) -> float:
+        return time.perf_counter()
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
+
+    def upload_buffer(self, words: int) -> UploadBuffer:
+        memory = torch.empty(words, dtype=torch.int32)
+        return UploadBuffer(host=memory, device=memory)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        return lambda: [tensor.numpy() for tensor in tensors]

@@ -1,0 +1,96 @@
+"""Everything but arithmetic that differs between a CPU and a GPU.
+
+The rest of the shard uses this interface, and never asks which kind of device it has. Arithmetic
+belongs to the back ends, and one device can run several of them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class UploadBuffer:
+    """int32 words that are written through `host`, and read through `device` after `upload`.
+
+    This base class is for a device that reads the host's memory, so it has nothing to copy.
+    """
+
+    def __init__(self, host: Tensor, device: Tensor) -> None:
+        self.host = host
+        self.device = device
+
+    def upload(self, words: int) -> None:
+        """Starts to copy the first `words` words to the device."""
+
+    def wait_for_upload(self) -> None:
+        """Returns once the host side may be overwritten."""
+
+
+class Device(ABC):
+    torch_device: torch.device
+    collectives_backend: str  # for torch.distributed.init_process_group
+    timed_prefill_tokens: int  # the size of the prefill that warm-up times for the scheduler
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The name that /info reports."""
+
+    @abstractmethod
+    def default_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        """The dtype to use without --dtype, given the checkpoint's."""
+
+    # Memory, in bytes
+
+    @abstractmethod
+    def memory_for_weights(self) -> int | None:
+        """What all ranks on this host may load between them.
+
+        None if there is no need to check in advance, because an allocation that does not fit
+        raises an error.
+        """
+
+    @abstractmethod
+    def memory_for_cache(self, host_ranks: int, *, size_is_explicit: bool) -> int:
+        """What this rank's KV cache and a step's working memory may take together.
+
+        `size_is_explicit` says that the user chose the cache's size, so that only a hard limit
+        applies and not a cautious default.
+        """
+
+    @abstractmethod
+    def working_memory(self, worst_step: Callable[[], object]) -> int:
+        """What to keep free beside the KV cache. May run `worst_step` to measure it."""
+
+    # Warm-up
+
+    @abstractmethod
+    def priming_step_sizes(self, max_step_tokens: int) -> list[int]:
+        """The sizes of the steps to run last in warm-up, so that no request pays for set-up."""
+
+    # The clock
+
+    @abstractmethod
+    def timestamp(self) -> Any:
+        """Marks the moment at which the device finishes the work queued so far. Never waits."""
+
+    @abstractmethod
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """The time between two timestamps. Waits until the device has reached `end`."""
+
+    # Transfers
+
+    @abstractmethod
+    def upload_buffer(self, words: int) -> UploadBuffer: ...
+
+    @abstractmethod
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """Starts one transfer to the host, and returns a function that waits for the arrays.
+
+        The tensors are float32, or int64 with values that fit in int32. They must not be written
+        afterwards, because an array may share its tensor's memory.
+        """
