@@ -83,6 +83,7 @@ def test_cpu_logits_are_the_same_bits_in_any_batch_chunk_or_shard_count(results,
         torch.testing.assert_close(chunked, alone, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "shards"), [(case, n) for n in INT8 for case in INT8[n]])
 def test_int8_logits_are_the_same_bits_in_any_batch_chunk_or_shard_count(results, case, shards):
     alone = results(case, "int8", 1)[0][0]

@@ -120,6 +120,7 @@ def _rank(rank, folder, meeting):
     return errors, observe(driver, PROMPTS[:1])[0].tolist()
 
 
+@pytest.mark.slow
 def test_all_ranks_fall_back_when_one_cannot_replay(llama, folder, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
