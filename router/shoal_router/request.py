@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+SEED_RANGE = 2**64
+
 
 @dataclass(frozen=True)
 class Grammar:

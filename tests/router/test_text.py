@@ -5,13 +5,13 @@ import random
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from shoal_router.errors import InvalidRequest, RouterError
+from shoal_router.offload import Offloader
 from shoal_router.text.detokenizer import Detokenizer
 from shoal_router.text.loading import load_text
 from shoal_router.text.stops import StopMatcher
@@ -85,8 +85,14 @@ def metaspace():
 
 @pytest.fixture(scope="module")
 def load():
-    with ThreadPoolExecutor(1) as workers:
-        yield lambda folder, **settings: load_text(router_config(folder, [], **settings), workers)
+    return lambda folder, **settings: load_text(router_config(folder, [], **settings), Offloader(1))
+
+
+def listed(pieces):
+    async def gather():
+        return [span async for piece in pieces for span in piece]
+
+    return asyncio.run(gather())
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +187,7 @@ def test_bos_is_never_doubled_and_survives_truncation(kinds):
     ids = asyncio.run(tokenizer.encode("the cat then"))
     assert ids[0] == 1 != ids[1]
     assert asyncio.run(tokenizer.encode("<s>the cat then")) == ids
-    assert [span.id for span in asyncio.run(tokenizer.spans("<s>the cat then"))] == ids
+    assert [span.id for span in listed(tokenizer.spans("<s>the cat then"))] == ids
     assert tokenizer.truncate(ids, 3) == [1, *ids[-2:]]
     assert tokenizer.truncate(ids, 1) == [1]
     assert tokenizer.truncate(ids[1:], 3) == ids[-3:]
@@ -190,7 +196,7 @@ def test_bos_is_never_doubled_and_survives_truncation(kinds):
 
 def test_spans_are_in_bytes(kinds):
     text = "é the 😀 cat"
-    spans = asyncio.run(kinds["byte_level"].spans(text))
+    spans = listed(kinds["byte_level"].spans(text))
     assert spans[-1].stop == len(text.encode())
     assert all(text.encode()[span.start : span.stop].decode() == span.text for span in spans)
 
@@ -199,7 +205,7 @@ def test_a_chats_own_ids_are_listed_in_place_of_its_texts(load, tmp_path):
     save_byte_tokenizer(tmp_path)
     tokenizer, text = load(tmp_path).tokenizer, "é<|im_end|>"
     ids = [each for character in text for each in tokenizer.backend.encode(character).ids]
-    spans = asyncio.run(tokenizer.chat_spans(text, ids))
+    spans = listed(tokenizer.chat_spans(text, ids))
     assert [span.id for span in spans] == ids
     assert "".join(text.encode()[span.start : span.stop].decode() for span in spans) == text
 
@@ -207,7 +213,7 @@ def test_a_chats_own_ids_are_listed_in_place_of_its_texts(load, tmp_path):
 def test_long_text_is_tokenised_off_the_loop(kinds, monkeypatch):
     tokenizer = kinds["byte_level"]
     monkeypatch.setattr(tokenizer, "_encode", lambda *_: threading.current_thread())
-    assert asyncio.run(tokenizer.encode("the " * 10_000)) is not threading.current_thread()
+    assert asyncio.run(tokenizer.encode("the " * 1000)) is not threading.current_thread()
 
 
 @pytest.mark.parametrize("method", ["encode", "spans"])

@@ -7,7 +7,8 @@ import pytest
 from shoal_router.engine.validation import usable_defaults
 from shoal_router.errors import InvalidRequest, RouterError
 from shoal_router.request import Grammar
-from shoal_router.text.grammar import MAX_GRAMMAR_CHARACTERS
+from shoal_router.text import windows
+from shoal_router.text.grammar_source import MAX_GRAMMAR_CHARACTERS
 from tests.loops import on_loop
 from tests.router.pretend_shard import PARAMETERS, PretendShard, pretend_engine
 from tests.router.support import generate, metric, prepare, text_of
@@ -178,15 +179,15 @@ def test_defaults_that_would_be_refused_are_dropped(caplog):
 @on_loop
 async def test_a_prompt_that_is_far_too_long_is_never_tokenised_whole(monkeypatch):
     async with pretend_engine() as engine:
-        encode, sizes = engine.tokenizer.encode, []
+        encode, sizes = windows._encode, []
 
-        def counting(text, **options):
-            sizes.append(len(text))
-            return encode(text, **options)
+        def counting(backend, text, start, length):
+            sizes.append(length)
+            return encode(backend, text, start, length)
 
-        monkeypatch.setattr(engine.tokenizer, "encode", counting)
+        monkeypatch.setattr(windows, "_encode", counting)
         with pytest.raises(InvalidRequest, match=r"1000000 characters.*limit is 8191 tokens"):
             await prepare(engine, "a" * 1_000_000)
-        assert sum(sizes) < 100_000
+        assert 0 < sum(sizes) < 100_000
         assert len((await prepare(engine, "a" * 100_000, truncate=5)).token_ids) == 5
         assert len((await prepare(engine, "<|endoftext|>" * 8000)).token_ids) == 8000

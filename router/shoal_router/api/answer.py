@@ -7,6 +7,8 @@ from typing import Self
 
 from shoal_router.request import Event, Finish, Token
 
+_BYTES_PER_TOKEN = 8
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -26,11 +28,13 @@ class Answer:
             finish=finish,
         )
 
+    @property
+    def size(self) -> int:
+        """The work of listing its tokens and their alternatives, in the offloader's bytes."""
+        runs = (self.prefill, self.tokens)
+        return _BYTES_PER_TOKEN * sum(len(run) * (1 + len(run[-1].top)) for run in runs if run)
 
-def best_first(answers: Sequence[Answer]) -> list[Answer]:
-    """By the mean logprob of their tokens."""
-
-    def score(answer: Answer) -> float:
-        return fmean([token.logprob or 0.0 for token in answer.tokens] or [0.0])
-
-    return sorted(answers, key=score, reverse=True)
+    @property
+    def mean_logprob(self) -> float:
+        """What `best_of` ranks by."""
+        return fmean([token.logprob or 0.0 for token in self.tokens] or [0.0])

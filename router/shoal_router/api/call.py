@@ -6,22 +6,25 @@ the call ends (an answer, an error, a disconnect, a deadline), nothing outlives 
 
 import asyncio
 import logging
+import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from shoal_router.api.answer import Answer
+from shoal_router.api.choices import Choices, Runnable
 from shoal_router.api.errors import ListTooLong
-from shoal_router.api.sampling import SEED_RANGE
-from shoal_router.chat.prompt import PromptBuilder
+from shoal_router.api.intake import Charge, Intake
+from shoal_router.chat.conversation import Chat
+from shoal_router.chat.prompt import ChatPrompt, PromptBuilder
 from shoal_router.config import RouterConfig
 from shoal_router.engine.engine import Engine
 from shoal_router.engine.generation import Generation
 from shoal_router.engine.validation import Prepared
-from shoal_router.errors import Refused, RequestError
+from shoal_router.errors import Overloaded, Refused, RequestError
+from shoal_router.offload import SMALL_BYTES
 from shoal_router.request import Event, Finish, Request
 
 if TYPE_CHECKING:
@@ -30,10 +33,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+ItemCo = TypeVar("ItemCo", covariant=True)
 Result = TypeVar("Result")
 
-# A generation that is already running, or a request to admit in the background when its turn comes.
-Runnable = Generation | Prepared
+
+class _SizedIterable(Protocol[ItemCo]):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[ItemCo]: ...
 
 
 class Call:
@@ -43,12 +50,16 @@ class Call:
         config: RouterConfig,
         engine: Engine,
         prompts: PromptBuilder,
+        intake: Intake,
         trace: "Trace | None",
     ) -> None:
         self.id = secrets.token_hex(12)
         self.config = config
         self.engine = engine
-        self.prompts = prompts
+        self.offload = engine.offloader.task(0)  # for work that grows with the call's input
+        self._prompts = prompts
+        self._intake = intake
+        self._charge: Charge | None = None
         self._name = name
         self._trace = trace
         self._started = time.monotonic()
@@ -56,52 +67,80 @@ class Call:
         self._prompt_tokens = self._generated_tokens = 0
         self._open: set[Generation] = set()
 
-    def reserving_slot(self, *, background: bool = False) -> AbstractContextManager[None]:
-        """Reserves a request slot, or raises Overloaded. Background work waits for one later."""
-        return nullcontext() if background else self.engine.reserving_slot()
+    async def take_input(self, size: int, memory: int, is_list: bool) -> None:
+        """Charges the call for an input of `size` bytes, which will take `memory` once parsed.
 
-    async def prepare(
-        self, request: Request, copies: int = 1, *, background: bool = False
-    ) -> list[Prepared]:
-        """Copy i of a seeded request takes seed + i, so that copies differ and each replays."""
-        with self.reserving_slot(background=background):
-            prepared = [await self.engine.prepare(request)]
-        for copy in range(1, copies):
-            await asyncio.sleep(0)
-            seed = None if request.seed is None else (request.seed + copy) % SEED_RANGE
-            again = replace(
-                request, id=f"{request.id}.{copy}", prompt=prepared[0].token_ids, seed=seed
-            )
-            prepared.append(await self.engine.prepare(again))
-        return prepared
+        A list waits for room. Any other call raises Overloaded if there is none.
+        """
+        self._charge = Charge(self._intake.capacity_for(memory), wait=is_list)
+        try:
+            await self._charge.raise_to(memory)
+        except Overloaded as error:
+            self.engine.metrics.count_refusal(error.error_type)
+            raise
+        self.offload = self.engine.offloader.task(size)
+
+    def reserving_slot(self, *, background: bool = False) -> AbstractContextManager[None]:
+        """Around work that a full server should refuse at once, by raising Overloaded.
+
+        A small call holds a slot meanwhile. A large one may be slow, and so only checks for one.
+        Background work will wait for a slot later.
+        """
+        if background:
+            return nullcontext()
+        if self.offload.size <= SMALL_BYTES:
+            return self.engine.reserving_slot()
+        self.engine.require_free_slot()
+        return nullcontext()
+
+    async def chat_prompt(self, chat: Chat) -> ChatPrompt:
+        return await self._prompts.build(chat, self.offload)
+
+    async def prepare(self, request: Request, *, background: bool = False) -> Prepared:
+        if not background:
+            self.engine.require_free_slot()
+        return await self.engine.prepare(request, background=background)
 
     async def start(
         self, request: Request, copies: int = 1, *, background: bool = False
-    ) -> list[Generation]:
-        prepared = await self.prepare(request, copies, background=background)
-        return await self.admit(prepared, background=background)
-
-    async def admit(
-        self, prepared: Sequence[Prepared], *, background: bool = False
-    ) -> list[Generation]:
+    ) -> Choices:
+        """Prepares `copies` choices of one request, and admits the first of them."""
+        prepared = await self.prepare(request, background=background)
         if background:
-            generations = await self.engine.admit_background(*prepared)
-        else:
-            generations = self.engine.admit(*prepared)
-        self._open.update(generations)
-        return generations
+            return Choices(self.engine, [prepared], copies, await self._admit_background(prepared))
+        return self.admit(prepared, copies)
 
-    async def collect(self, runnables: Sequence[Runnable]) -> list[Answer]:
+    def admit(self, prepared: Prepared, copies: int = 1) -> Choices:
+        """Admits choices into up to a quarter of the slots, or raises Overloaded.
+
+        Any further choices wait their turn as background work, so no call takes every slot.
+        """
+        now = min(copies, math.ceil(self.engine.info.max_concurrent_requests / 4))
+        started = self.engine.admit(*(self.engine.prepare_choice(prepared, i) for i in range(now)))
+        self._open.update(started)
+        if self._charge:
+            self._charge.release()  # from here on, the request slots bound the call's memory
+        return Choices(self.engine, [prepared], copies, started)
+
+    async def collect(self, choices: Choices) -> list[Answer]:
         async def collect_one(_: int, runnable: Runnable) -> Answer:
-            generation = await self._running(runnable)
-            answer = Answer.join(await generation.collect())
-            self._finished(generation, answer.finish)
-            return answer
+            return await self._answer(runnable)
 
-        return await self._each(runnables, collect_one)
+        return await self._each(choices, collect_one)
+
+    async def collect_as(
+        self, choices: Choices, convert: Callable[[int, Answer], Result]
+    ) -> list[Result]:
+        """Keeps only `convert(index, answer)`, which runs off the event loop as each one ends."""
+
+        async def collect_one(index: int, runnable: Runnable) -> Result:
+            answer = await self._answer(runnable)
+            return await self.engine.offloader.task(answer.size).run(convert, index, answer)
+
+        return await self._each(choices, collect_one)
 
     async def stream(
-        self, runnables: Sequence[Runnable], on_event: Callable[[int, Event], Awaitable[None]]
+        self, choices: Choices, on_event: Callable[[int, Event], Awaitable[None]]
     ) -> None:
         """Passes on each event with the index of its generation. Generations interleave."""
 
@@ -112,7 +151,7 @@ class Call:
                         self._finished(generation, event.finish)
                     await on_event(index, event)
 
-        await self._each(runnables, stream_one)
+        await self._each(choices, stream_one)
 
     def check_list(self, name: str, length: int) -> None:
         if length > (limit := self.config.max_client_batch_size):
@@ -149,6 +188,8 @@ class Call:
     def close(self) -> None:
         for generation in self._open:
             generation.close()
+        if self._charge:
+            self._charge.release()
         if self._trace:
             self._trace.end(self.id)
         logger.info(
@@ -162,11 +203,11 @@ class Call:
         )
 
     async def _each(
-        self, items: Sequence[Item], work: Callable[[int, Item], Awaitable[Result]]
+        self, items: _SizedIterable[Item], work: Callable[[int, Item], Awaitable[Result]]
     ) -> list[Result]:
         """Runs `work` on each item, as many at once as there are slots. One error ends them all."""
         if len(items) == 1:
-            return [await work(0, items[0])]
+            return [await work(0, next(iter(items)))]
         results: dict[int, Result] = {}
         waiting = enumerate(items)
 
@@ -183,10 +224,21 @@ class Call:
             raise errors.exceptions[0] from None
         return [results[index] for index in range(len(items))]
 
+    async def _answer(self, runnable: Runnable) -> Answer:
+        generation = await self._running(runnable)
+        answer = Answer.join(await generation.collect())
+        self._finished(generation, answer.finish)
+        return answer
+
     async def _running(self, runnable: Runnable) -> Generation:
         if isinstance(runnable, Prepared):
-            [runnable] = await self.admit([runnable], background=True)
+            [runnable] = await self._admit_background(runnable)
         return runnable
+
+    async def _admit_background(self, prepared: Prepared) -> list[Generation]:
+        started = await self.engine.admit_background(prepared)
+        self._open.update(started)
+        return started
 
     def _finished(self, generation: Generation, finish: Finish) -> None:
         self._open.discard(generation)

@@ -7,7 +7,6 @@ from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_router.info import EngineInfo
 from shoal_router.request import Grammar, Request
 
-SEED_RANGE = 2**64
 JSON_OBJECT = Grammar("json_schema", '{"type": "object"}')
 
 _IMPLY_SAMPLING = [name for name, named in NAMED_PARAMETERS.items() if named.implies_sampling]

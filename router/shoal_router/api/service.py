@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from shoal_router.api.call import Call
 from shoal_router.api.errors import Unauthenticated
+from shoal_router.api.intake import Intake
 from shoal_router.chat.prompt import PromptBuilder
 from shoal_router.config import RouterConfig
 from shoal_router.engine.engine import Engine
@@ -24,6 +25,7 @@ class Service:
     def __init__(self, config: RouterConfig, engine: Engine, tracer: "Tracer | None") -> None:
         self.config = config
         self.engine = engine
+        self.intake = Intake()
         self._tracer = tracer
         self._prompts = PromptBuilder(engine.tokenizer, engine.info.max_input_tokens)
         self._draining = False
@@ -45,7 +47,7 @@ class Service:
         if self._draining:
             raise Unavailable("the server is stopping and takes no new requests")
         trace = self._tracer.start(name, headers) if self._tracer else None
-        call = Call(name, self.config, self.engine, self._prompts, trace)
+        call = Call(name, self.config, self.engine, self._prompts, self.intake, trace)
         self._open_calls += 1
         self._idle.clear()
         try:

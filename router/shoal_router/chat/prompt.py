@@ -1,6 +1,5 @@
 """From a chat to the prompt and grammar of a request."""
 
-import asyncio
 from dataclasses import dataclass, replace
 
 from shoal_router.chat.conversation import Chat
@@ -8,6 +7,7 @@ from shoal_router.chat.reply import ReplyParser
 from shoal_router.chat.template import ChatTemplate
 from shoal_router.chat.tools import ToolUse, tool_use
 from shoal_router.errors import Refused, ToolError
+from shoal_router.offload import OffloadedTask
 from shoal_router.request import Request
 from shoal_router.text.tokenizer import Tokenizer
 
@@ -48,21 +48,23 @@ class PromptBuilder:
         self._template = ChatTemplate(tokenizer.pretrained)
         self._max_input_tokens = max_input_tokens
 
-    async def build(self, chat: Chat) -> ChatPrompt:
+    async def build(self, chat: Chat, task: OffloadedTask) -> ChatPrompt:
         use = tool_use(chat, self._template.tags)
         if chat.truncate is None:
-            text, token_ids = await asyncio.to_thread(self._template.render, chat, use)
+            text, token_ids = await task.run_on_thread(self._template.render, chat, use)
             return ChatPrompt(text, token_ids, use)
         limit = self._max_input_tokens
         if not 1 <= chat.truncate <= limit:
             raise Refused(f"`truncate` is {chat.truncate}, and must be from 1 to {limit}")
-        return await self._truncated(chat, use, chat.truncate)
+        return await self._truncated(chat, use, chat.truncate, task)
 
-    async def _truncated(self, chat: Chat, use: ToolUse | None, limit: int) -> ChatPrompt:
+    async def _truncated(
+        self, chat: Chat, use: ToolUse | None, limit: int, task: OffloadedTask
+    ) -> ChatPrompt:
         """Drops the fewest old turns that make the chat fit. A turn starts at a user message."""
         starts = [0, *(i for i, message in enumerate(chat.messages) if message.role == "user")]
         low, high = 0, len(starts) - 1
-        best, length = await self._starting_at(chat, use, starts[high])
+        best, length = await self._starting_at(chat, use, starts[high], task)
         if length > limit:
             raise Refused(
                 f"`truncate` is {limit}, but the system message and the last turn alone "
@@ -70,7 +72,7 @@ class PromptBuilder:
             )
         while low < high:
             middle = (low + high) // 2
-            prompt, length = await self._starting_at(chat, use, starts[middle])
+            prompt, length = await self._starting_at(chat, use, starts[middle], task)
             if length <= limit:
                 best, high = prompt, middle
             else:
@@ -78,11 +80,11 @@ class PromptBuilder:
         return best
 
     async def _starting_at(
-        self, chat: Chat, use: ToolUse | None, start: int
+        self, chat: Chat, use: ToolUse | None, start: int, task: OffloadedTask
     ) -> tuple[ChatPrompt, int]:
         """The prompt without the turns before message `start`, and its length in tokens."""
         kept = [m for i, m in enumerate(chat.messages) if i >= start or m.role in _ALWAYS_KEPT]
         shortened = replace(chat, messages=kept)
-        text, ids = await asyncio.to_thread(self._template.render, shortened, use)
+        text, ids = await task.run_on_thread(self._template.render, shortened, use)
         ids = ids or await self._tokenizer.encode(text, add_special_tokens=False)
         return ChatPrompt(text, ids, use, len(chat.messages) - len(kept)), len(ids)

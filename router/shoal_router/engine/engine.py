@@ -3,21 +3,22 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 from shoal_router.config import RouterConfig
 from shoal_router.engine.admission import RequestSlots
 from shoal_router.engine.generation import Generation
+from shoal_router.engine.grammars import Grammars
 from shoal_router.engine.job import Job
 from shoal_router.engine.limits import cost_model, kv_cache
 from shoal_router.engine.recovery import OnShardFailure, Recovery
 from shoal_router.engine.startup import Started, start_up
 from shoal_router.engine.step_loop import StepLoop
-from shoal_router.engine.thread_pools import ThreadPools
 from shoal_router.engine.validation import Prepared, Validator
 from shoal_router.errors import Overloaded, RequestError, RouterError, Unavailable
 from shoal_router.metrics import Metrics
+from shoal_router.offload import Offloader
 from shoal_router.request import Request
 from shoal_router.scheduling.scheduler import Scheduler
 
@@ -34,33 +35,39 @@ class Engine:
         with generation:
             async for event in generation: ...
 
-    It keeps every tgi_request_* and tgi_batch_* metric itself, counting once for each `prepare`.
+    It keeps every tgi_request_* and tgi_batch_* metric, and counts each request that it prepares.
     """
 
     @classmethod
     async def start(cls, config: RouterConfig, on_shard_failure: OnShardFailure) -> Self:
         """Waits for the shards and warms them up. Raises RouterError. May be cancelled."""
-        pools = ThreadPools(config.validation_workers)
+        offloader = Offloader(config.validation_workers)
         try:
-            started = await start_up(config, pools.text)
+            started = await start_up(config, offloader)
         except BaseException:
-            pools.close()
+            offloader.close()
             raise
-        return cls(config, started, pools, on_shard_failure)
+        return cls(config, started, offloader, on_shard_failure)
 
     def __init__(
         self,
         config: RouterConfig,
         started: Started,
-        pools: ThreadPools,
+        offloader: Offloader,
         on_shard_failure: OnShardFailure,
     ) -> None:
         self.info = info = started.info
         self.tokenizer = started.text.tokenizer
         self._text = started.text
-        self._pools = pools
+        self.offloader = offloader
+        compiler = started.text.grammars
+        self._grammars = (
+            compiler
+            if isinstance(compiler, str)
+            else Grammars(compiler, info, config.validation_workers)
+        )
         parameters = started.group.infos[0].parameters
-        self._validator = Validator(config, info, parameters, started.text, pools.grammar)
+        self._validator = Validator(config, info, parameters, started.text, self._grammars)
         self._slots = RequestSlots(config.max_concurrent_requests)
         self._refusal: str | None = None  # why nothing more is admitted
 
@@ -74,6 +81,7 @@ class Engine:
             step_timeout=config.step_timeout,
             on_end=lambda job: self._slots.release(1, background=job.sequence.background),
         )
+        offloader.large_lane.should_rest = lambda: self._step_loop.has_jobs
         self._recovery = Recovery(
             config, started, scheduler, self._step_loop, self.metrics, on_shard_failure
         )
@@ -81,28 +89,41 @@ class Engine:
 
     @contextmanager
     def reserving_slot(self) -> Iterator[None]:
-        """Reserves a request slot during slow work before admission. Raises Overloaded if full."""
-        try:
-            with self._slots.reserving_slot():
-                yield
-        except Overloaded as error:
-            self.metrics.count_refusal(error.error_type)
-            raise
+        """Reserves a request slot during brief work before admission. Raises Overloaded."""
+        with ExitStack() as reservation:
+            try:
+                reservation.enter_context(self._slots.reserving())
+            except Overloaded as error:
+                self.metrics.count_refusal(error.error_type)
+                raise
+            yield
 
-    async def prepare(self, request: Request) -> Prepared:
-        """Validates, tokenises and compiles the grammar. Raises InvalidRequest.
+    def require_free_slot(self) -> None:
+        """Before work that may be slow, and so must not hold a slot. Raises Overloaded."""
+        with self.reserving_slot():
+            pass
 
-        A prompt of token ids is used as it is, so `replace(request, prompt=prepared.token_ids)`
-        makes further choices cheaply. The API must turn a temperature of 0 into greedy.
+    async def prepare(self, request: Request, *, background: bool = False) -> Prepared:
+        """Validates, tokenises and checks the grammar. Raises a RequestError.
+
+        The API must turn a temperature of 0 into greedy.
         """
         self.metrics.count_request()
         try:
-            prepared = await self._validator.prepare(request)
+            prepared = await self._validator.prepare(request, background=background)
         except RequestError as error:
             self.metrics.count_failure(error.error_type)
             raise
         self.metrics.observe_prepared(len(prepared.token_ids), prepared.max_new_tokens)
         return prepared
+
+    def prepare_choice(self, prepared: Prepared, index: int) -> Prepared:
+        """Choice `index` of a request whose choice 0 is `prepared`."""
+        if not index:
+            return prepared
+        self.metrics.count_request()
+        self.metrics.observe_prepared(len(prepared.token_ids), prepared.max_new_tokens)
+        return prepared.choice(index)
 
     def admit(self, *prepared: Prepared) -> list[Generation]:
         """Starts all or none, now. Raises Overloaded or Unavailable.
@@ -112,6 +133,7 @@ class Engine:
         """
         try:
             self._check_open()
+            self._slots.require_possible(len(prepared))
             self._slots.take(len(prepared))
         except RequestError as error:
             self.metrics.count_failure(error.error_type, len(prepared))
@@ -126,6 +148,7 @@ class Engine:
         """
         try:
             self._check_open()
+            self._slots.require_possible(len(prepared))
             await self._slots.take_background(len(prepared))
             if self._refusal:
                 self._slots.release(len(prepared), background=True)
@@ -167,7 +190,9 @@ class Engine:
         self._running.cancel()
         await asyncio.wait([self._running])
         await self._recovery.close()
-        self._pools.close()
+        self.offloader.close()
+        if isinstance(self._grammars, Grammars):
+            self._grammars.close()
 
     async def _run(self) -> RouterError:
         try:
@@ -180,7 +205,10 @@ class Engine:
 
     def _start(self, prepared: Prepared, background: bool) -> Generation:
         job = Job(prepared, self._text, background, self._step_loop.cancel)
-        self._step_loop.add(job)
+        if prepared.grammar and isinstance(self._grammars, Grammars):
+            self._step_loop.add(job, self._grammars.compile(prepared.grammar))
+        else:
+            self._step_loop.add(job)
         return job.generation
 
     def _check_open(self) -> None:

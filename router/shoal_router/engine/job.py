@@ -11,6 +11,7 @@ from shoal_router.scheduling.caches.blocks import root_digest
 from shoal_router.scheduling.drafting import NgramDrafter
 from shoal_router.scheduling.sequence import Sequence
 from shoal_router.shards.messages import NewSequence
+from shoal_router.text.grammar import Constraint
 from shoal_router.text.loading import ModelText
 from shoal_router.text.transcript import ScoredPrompt, Transcript
 
@@ -24,7 +25,7 @@ class Job:
         request, prompt = prepared.request, prepared.token_ids
         self.prepared = prepared
         self.generation = Generation(prepared, lambda: cancel(self))
-        self.constraint = prepared.constraint.copy() if prepared.constraint else None
+        self.constraint: Constraint | None = None  # set before it runs, if it has a grammar
         self._transcript = Transcript(
             text.tokenizer,
             request,
@@ -39,7 +40,7 @@ class Job:
             max_length=len(prompt) + max(prepared.max_new_tokens, 1),
             root=root_digest(request.adapter_id or "", request.cache_salt),
             score_from=self._scored.next_position if self._scored else None,
-            constrained=self.constraint is not None,
+            constrained=prepared.grammar is not None,
             background=background,
             drafter=NgramDrafter(),
         )

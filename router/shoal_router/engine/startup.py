@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TypeVar
 
 from shoal_router.config import RouterConfig
 from shoal_router.engine import limits
 from shoal_router.info import EngineInfo
+from shoal_router.offload import Offloader
 from shoal_router.scheduling.scheduler import StepLimits
 from shoal_router.shards.group import ShardGroup
 from shoal_router.shards.joining import join
@@ -32,9 +32,11 @@ class Started:
     info: EngineInfo
 
 
-async def start_up(config: RouterConfig, pool: Executor) -> Started:
+async def start_up(config: RouterConfig, offloader: Offloader) -> Started:
     # The shards load the model meanwhile, which takes longer.
-    loading = asyncio.get_running_loop().run_in_executor(pool, load_text, config, pool)
+    loading = asyncio.get_running_loop().run_in_executor(
+        offloader.small_pool, load_text, config, offloader
+    )
     text = await _timed("Loaded the tokenizer", loading)
     group = ShardGroup(await _timed("Reached the shards", join(config)))
     try:

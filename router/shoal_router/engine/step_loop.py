@@ -28,6 +28,7 @@ from shoal_router.scheduling.sequence import Sequence
 from shoal_router.shards.connection import Rpc
 from shoal_router.shards.group import ShardGroup
 from shoal_router.shards.messages import StepResult
+from shoal_router.text.grammar import Constraint
 
 logger = logging.getLogger(__name__)
 
@@ -65,12 +66,21 @@ class StepLoop:
         self._step_timeout = step_timeout
         self._on_end = on_end
         self._jobs: dict[Sequence, Job] = {}
+        self._compiling: dict[Job, asyncio.Future[Constraint]] = {}
         self._changed = asyncio.Event()
 
-    def add(self, job: Job) -> None:
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, job: Job, constraint: asyncio.Future[Constraint] | None = None) -> None:
+        """A job with a grammar is scheduled once its `constraint` has been compiled."""
         self._jobs[job.sequence] = job
-        self._scheduler.add(job.sequence)
-        self._changed.set()
+        if constraint is None:
+            self._schedule(job)
+        else:
+            self._compiling[job] = constraint
+            constraint.add_done_callback(lambda _: self._on_compiled(job))
 
     def cancel(self, job: Job) -> None:
         self._metrics.count_failure("dropped")
@@ -104,6 +114,19 @@ class StepLoop:
             for step in in_flight:
                 if step.step_calls:
                     self._metrics.count_failed_step(step.plan)
+
+    def _schedule(self, job: Job) -> None:
+        self._scheduler.add(job.sequence)
+        self._changed.set()
+
+    def _on_compiled(self, job: Job) -> None:
+        if job not in self._compiling:  # it has ended meanwhile
+            return
+        if error := self._compiling[job].exception():
+            self._fail_alone(job, GenerationFailed(f"the grammar cannot be compiled: {error}"))
+        else:
+            job.constraint = self._compiling.pop(job).result()
+            self._schedule(job)
 
     def _send_steps(self, group: ShardGroup, in_flight: deque[_StepInFlight]) -> None:
         """Plans and sends steps until enough are in flight, or there is nothing to do."""
@@ -185,7 +208,10 @@ class StepLoop:
 
     def _end(self, job: Job, error: RequestError | None) -> None:
         del self._jobs[job.sequence]
-        self._scheduler.remove(job.sequence)
+        if job in self._compiling:
+            self._compiling.pop(job).cancel()
+        else:
+            self._scheduler.remove(job.sequence)
         job.generation.end(error)
         self._changed.set()
         self._on_end(job)

@@ -1,22 +1,20 @@
 """Turns a request into one that is known to be runnable."""
 
-import asyncio
 import logging
 import math
 import secrets
 import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal_router.config import RouterConfig
+from shoal_router.engine.grammars import CheckedGrammar, Grammars
 from shoal_router.errors import InvalidRequest, shown
 from shoal_router.info import EngineInfo
-from shoal_router.request import Request
+from shoal_router.request import SEED_RANGE, Request
 from shoal_router.shards.messages import ProcessorParameter
-from shoal_router.text.grammar import Constraint
 from shoal_router.text.loading import ModelText
-from shoal_router.text.tokenizer import require_unicode
+from shoal_router.text.tokenizer import TooManyTokens, require_unicode
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +34,18 @@ class Prepared:
     max_new_tokens: int
     seed: int | None  # None when greedy
     parameters: Mapping[str, float]  # without those that are switched off
-    constraint: Constraint | None
+    grammar: CheckedGrammar | None
     validation_seconds: float
+
+    def choice(self, index: int) -> "Prepared":
+        """Another answer to the same prompt, which it shares.
+
+        Choice i of a seeded request takes seed + i, so that choices differ and each replays.
+        """
+        given = self.request.seed
+        seed = None if given is None else (given + index) % SEED_RANGE
+        request = replace(self.request, id=f"{self.request.id}.{index}", seed=seed)
+        return replace(self, request=request, seed=_seed_of(request), validation_seconds=0.0)
 
 
 class Validator:
@@ -47,15 +55,15 @@ class Validator:
         info: EngineInfo,
         parameters: Iterable[ProcessorParameter],
         text: ModelText,
-        pool: Executor,
+        grammars: Grammars | str,  # or the reason why there are none
     ) -> None:
         self._config = config
         self._info = info
         self._declared = {parameter.name: parameter for parameter in parameters}
         self._text = text
-        self._pool = pool
+        self._grammars = grammars
 
-    async def prepare(self, request: Request) -> Prepared:
+    async def prepare(self, request: Request, *, background: bool) -> Prepared:
         """The cheap checks come first, so that a bad request is refused quickly."""
         started = time.monotonic()
         self._check_options(request)
@@ -66,21 +74,20 @@ class Validator:
         _require_range(
             "min_new_tokens", int(parameters.get("min_new_tokens", 0)), 0, max_new_tokens
         )
-        constraint = await self._constraint(request, parameters)
-        seed = secrets.randbits(_PICKED_SEED_BITS) if request.seed is None else request.seed
+        grammar = await self._grammar(request, parameters, background)
         return Prepared(
             request=request,
             token_ids=token_ids,
             max_new_tokens=max_new_tokens,
-            seed=seed if request.sample else None,
+            seed=_seed_of(request),
             parameters=parameters,
-            constraint=constraint,
+            grammar=grammar,
             validation_seconds=time.monotonic() - started,
         )
 
     def _check_options(self, request: Request) -> None:
         _require_range("truncate", request.truncate, 1, self._info.max_input_tokens)
-        _require_range("seed", request.seed, 0, 2**64 - 1)
+        _require_range("seed", request.seed, 0, SEED_RANGE - 1)
         _require_range("top_n_tokens", request.top_n, 0, self._config.max_top_n_tokens)
         _require_count("stop", len(request.stop), self._config.max_stop_sequences)
         for stop in request.stop:
@@ -128,9 +135,15 @@ class Validator:
         tokenizer, prompt = self._text.tokenizer, request.prompt
         limit = self._info.max_input_tokens
         if prompt and isinstance(prompt, str):
-            if request.truncate is None and await tokenizer.surely_exceeds(prompt, limit):
-                raise _too_long(f"{len(prompt)} characters", limit)
-            ids = await tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
+            try:
+                ids = await tokenizer.encode(
+                    prompt,
+                    add_special_tokens=request.add_special_tokens,
+                    keep=request.truncate,
+                    give_up_after=limit,
+                )
+            except TooManyTokens:
+                raise _too_long(f"{len(prompt)} characters", limit) from None
         else:
             ids = [] if isinstance(prompt, str) else list(prompt)
         if not ids:
@@ -155,21 +168,18 @@ class Validator:
         _require_range("max_new_tokens", wanted, 0, room)
         return wanted
 
-    async def _constraint(
-        self, request: Request, parameters: Mapping[str, float]
-    ) -> Constraint | None:
+    async def _grammar(
+        self, request: Request, parameters: Mapping[str, float], background: bool
+    ) -> CheckedGrammar | None:
         if request.grammar is None:
             return None
-        grammars = self._text.grammars
+        grammars = self._grammars
         if isinstance(grammars, str):
             raise InvalidRequest(f"grammars are not supported: {grammars}")
         if request.ignore_eos or "min_new_tokens" in parameters:
             name = "ignore_eos" if request.ignore_eos else "min_new_tokens"
             raise InvalidRequest(f"`{name}` cannot be set with a grammar, which decides the end")
-        require_unicode("the grammar", request.grammar.source)
-        return await asyncio.get_running_loop().run_in_executor(
-            self._pool, grammars.compile, request.grammar, self._info.vocab_size
-        )
+        return await grammars.check(request.grammar, background=background)
 
 
 def usable_defaults(
@@ -189,6 +199,12 @@ def usable_defaults(
         else:
             usable[declared.name] = value
     return usable
+
+
+def _seed_of(request: Request) -> int | None:
+    if not request.sample:
+        return None
+    return secrets.randbits(_PICKED_SEED_BITS) if request.seed is None else request.seed
 
 
 def _too_long(size: str, limit: int) -> InvalidRequest:

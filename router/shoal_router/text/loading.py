@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from shoal_proto.parameters import NAMED_PARAMETERS
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
+from shoal_router.offload import Offloader
 from shoal_router.text.grammar import GrammarCompiler
 from shoal_router.text.tokenizer import Tokenizer
 
@@ -54,9 +54,9 @@ def hide_torch(config: RouterConfig) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
-def load_text(config: RouterConfig, pool: Executor) -> ModelText:
+def load_text(config: RouterConfig, offloader: Offloader) -> ModelText:
     """Takes seconds. Raises RouterError."""
-    tokenizer = _load_tokenizer(config, pool)
+    tokenizer = _load_tokenizer(config, offloader)
     path = config.model_path / "generation_config.json"
     generation = _read_json(path) if path.exists() else {}
     _warn_of_unapplied(generation)
@@ -74,7 +74,7 @@ def load_text(config: RouterConfig, pool: Executor) -> ModelText:
     )
 
 
-def _load_tokenizer(config: RouterConfig, pool: Executor) -> Tokenizer:
+def _load_tokenizer(config: RouterConfig, offloader: Offloader) -> Tokenizer:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
@@ -94,7 +94,7 @@ def _load_tokenizer(config: RouterConfig, pool: Executor) -> Tokenizer:
             f"{type(pretrained).__name__} is not backed by the tokenizers library: "
             f"add a tokenizer.json to {config.model_path}"
         )
-    tokenizer = Tokenizer(pretrained, pool)
+    tokenizer = Tokenizer(pretrained, offloader)
     # Given no files, transformers builds a tokenizer of special tokens alone.
     if len(pretrained) <= len(tokenizer.special_texts):
         raise RouterError(f"{config.model_path} has no tokenizer: add its tokenizer.json")

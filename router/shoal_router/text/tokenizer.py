@@ -1,24 +1,21 @@
-"""The model's tokenizer, kept from blocking the event loop."""
+"""The model's tokenizer, kept from blocking the event loop or taking much memory."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import AsyncIterator, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tokenizers.decoders import DecodeStream
 
 from shoal_router.errors import InvalidRequest
+from shoal_router.offload import Offloader
+from shoal_router.text.windows import WINDOW_CHARACTERS, Piece, encode_in_windows
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 T = TypeVar("T")
 
-# Text up to this long takes about as long to tokenise as to hand to a thread.
-_INLINE_CHARACTERS = 2000
-_PIECE_CHARACTERS = 2**16
-_CHARACTERS_IN_A_LONG_TOKEN = 8
+_SPANS_IN_A_PIECE = 4096
 
 
 class TokenSpan(NamedTuple):
@@ -26,6 +23,13 @@ class TokenSpan(NamedTuple):
     text: str
     start: int  # offsets into the text's UTF-8 bytes
     stop: int
+
+
+class TooManyTokens(Exception):
+    """Tokenising stopped before the end of the text, which was already over the limit."""
+
+    def __init__(self, counted: int) -> None:
+        self.counted = counted
 
 
 def require_unicode(name: str, text: str) -> None:
@@ -39,10 +43,10 @@ def require_unicode(name: str, text: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, pretrained: "PreTrainedTokenizerFast", pool: Executor) -> None:
+    def __init__(self, pretrained: "PreTrainedTokenizerFast", offloader: Offloader) -> None:
         # For chat templates. `--chat-template` and `--tokenizer-config-path` are already applied.
         self.pretrained = pretrained
-        self._pool = pool
+        self._offloader = offloader
         self.backend = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -51,40 +55,54 @@ class Tokenizer:
             for token_id, token in self.backend.get_added_tokens_decoder().items()
             if token.special
         }
+        # The special tokens that the tokenizer adds before and after any text.
         letter = self.backend.encode("a")
-        self._added_bos: list[int] = letter.ids[:1] if letter.special_tokens_mask[:1] == [1] else []
+        own = [index for index, added in enumerate(letter.special_tokens_mask) if not added] or [0]
+        self._added_before: list[int] = letter.ids[: own[0]]
+        self._added_after: list[int] = letter.ids[own[-1] + 1 :]
+        self._added_bos = self._added_before[:1]
         # An ordinary token to put before others when decoding them, since decoders treat a first
         # token differently (they may strip its leading space).
         self.anchor: list[int] = self.backend.encode("a", add_special_tokens=False).ids[-1:]
 
-    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Off the event loop when the text is long. Raises InvalidRequest."""
-        return await self._run(self._encode, text, add_special_tokens)
+    async def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        keep: int | None = None,
+        give_up_after: int | None = None,
+    ) -> list[int]:
+        """The text's token ids, truncated to `keep` if that is given. Raises InvalidRequest.
 
-    async def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the text is far over this many tokens. It is counted a piece at a time.
-
-        Tokenising a text whole takes about 200 times its size in memory.
+        Raises TooManyTokens if it has passed `give_up_after` tokens with much of the text left.
         """
-        if len(text) <= max(_PIECE_CHARACTERS, _CHARACTERS_IN_A_LONG_TOKEN * tokens):
-            return False
         require_unicode("the prompt", text)
-        count = 0
-        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
-            count += len(await self.encode(text[end - _PIECE_CHARACTERS : end]))
-            if count > 2 * tokens:  # with a margin, as cutting the text adds tokens
-                return True
-        return False
+        if len(text) <= WINDOW_CHARACTERS:
+            ids = await self._offloader.task(len(text)).run(self._encode, text, add_special_tokens)
+            return ids if keep is None else self.truncate(ids, keep)
+        ids = []
+        async for piece in self._offloaded(self._pieces(text, add_special_tokens), len(text)):
+            ids += piece.ids
+            left = len(text) - (piece.offsets[-1][1] if piece.offsets else 0)
+            if keep is not None:
+                ids = self.truncate(ids, keep)
+            elif give_up_after and len(ids) > give_up_after and left > 2 * WINDOW_CHARACTERS:
+                raise TooManyTokens(len(ids))
+        return ids
 
-    async def spans(self, text: str, *, add_special_tokens: bool = True) -> list[TokenSpan]:
-        """As `encode`, with the position of each token in the text."""
-        return await self._run(self._spans, text, add_special_tokens)
+    def spans(
+        self, text: str, *, add_special_tokens: bool = True
+    ) -> AsyncIterator[list[TokenSpan]]:
+        """As `encode`, with the position of each token in the text, a few thousand at a time."""
+        require_unicode("the prompt", text)
+        return self._offloaded(self._spans(text, add_special_tokens), len(text))
 
-    async def chat_spans(self, text: str, ids: list[int] | None) -> list[TokenSpan]:
+    def chat_spans(self, text: str, ids: list[int] | None) -> AsyncIterator[list[TokenSpan]]:
         """As `spans`, for a rendered chat. `ids` are its tokens, if the template produced them."""
         if ids is None:
-            return await self.spans(text, add_special_tokens=False)
-        return await asyncio.get_running_loop().run_in_executor(self._pool, self._spans_of_ids, ids)
+            return self.spans(text, add_special_tokens=False)
+        return self._offloaded(self._spans_of_ids(ids), len(text))
 
     def truncate(self, ids: list[int], length: int) -> list[int]:
         """Keeps the end, and the BOS of a model that expects one."""
@@ -97,12 +115,10 @@ class Tokenizer:
         text: str = self.backend.decode(ids, skip_special_tokens=True)
         return text
 
-    async def _run(self, work: Callable[[str, bool], T], text: str, add_special_tokens: bool) -> T:
-        require_unicode("the prompt", text)
-        if len(text) <= _INLINE_CHARACTERS:
-            return work(text, add_special_tokens)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._pool, work, text, add_special_tokens)
+    async def _offloaded(self, pieces: Iterator[T], size: int) -> AsyncIterator[T]:
+        task = self._offloader.task(size)
+        while (piece := await task.run(lambda: next(pieces, None))) is not None:
+            yield piece
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch methods release the GIL.
@@ -110,21 +126,40 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids[1:] if add_special_tokens and self._doubles_bos(ids) else ids
 
-    def _spans(self, text: str, add_special_tokens: bool) -> list[TokenSpan]:
-        [encoding] = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        ids = encoding.ids
-        offset = [0, *accumulate(len(character.encode()) for character in text)]
-        spans = [
-            TokenSpan(token_id, text[start:stop], offset[start], offset[stop])
-            for token_id, (start, stop) in zip(ids, encoding.offsets, strict=True)
-        ]
-        return spans[1:] if add_special_tokens and self._doubles_bos(ids) else spans
+    def _pieces(self, text: str, add_special_tokens: bool) -> Iterator[Piece]:
+        pieces = encode_in_windows(self.backend, text)
+        if not add_special_tokens:
+            yield from pieces
+            return
+        first, before = next(pieces), self._added_before
+        if self._doubles_bos(before + first.ids[:1]):
+            before = before[1:]
+        yield Piece(before + first.ids, [(0, 0)] * len(before) + first.offsets)
+        yield from pieces
+        if self._added_after:
+            yield Piece(self._added_after, [(0, 0)] * len(self._added_after))
 
-    def _spans_of_ids(self, ids: list[int]) -> list[TokenSpan]:
-        stream = DecodeStream(skip_special_tokens=False)
-        pieces = [stream.step(self.backend, token_id) or "" for token_id in ids]
-        offset = [0, *accumulate(len(piece.encode()) for piece in pieces)]
-        return list(map(TokenSpan, ids, pieces, offset, offset[1:]))
+    def _spans(self, text: str, add_special_tokens: bool) -> Iterator[list[TokenSpan]]:
+        position = byte = 0  # one place in the text, in characters and in bytes
+        for ids, offsets in self._pieces(text, add_special_tokens):
+            spans = []
+            for token_id, (start, stop) in zip(ids, offsets, strict=True):
+                if start >= position:
+                    byte += len(text[position:start].encode())
+                else:
+                    byte -= len(text[start:position].encode())
+                position, covered = start, text[start:stop]
+                spans.append(TokenSpan(token_id, covered, byte, byte + len(covered.encode())))
+            yield spans
+
+    def _spans_of_ids(self, ids: list[int]) -> Iterator[list[TokenSpan]]:
+        stream, byte = DecodeStream(skip_special_tokens=False), 0
+        for first in range(0, len(ids), _SPANS_IN_A_PIECE):
+            some = ids[first : first + _SPANS_IN_A_PIECE]
+            texts = [stream.step(self.backend, token_id) or "" for token_id in some]
+            offsets = list(accumulate((len(text.encode()) for text in texts), initial=byte))
+            byte = offsets[-1]
+            yield list(map(TokenSpan, some, texts, offsets, offsets[1:]))
 
     def _doubles_bos(self, ids: list[int]) -> bool:
         return bool(self._added_bos) and ids[:2] == self._added_bos * 2

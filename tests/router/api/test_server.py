@@ -208,7 +208,7 @@ async def test_a_grpc_list_may_be_twice_the_payload_limit():
 
 @on_loop
 async def test_a_body_that_stops_coming_is_given_up(monkeypatch):
-    monkeypatch.setattr("shoal_router.api.http.gate.BODY_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr("shoal_router.api.http.body.BODY_PAUSE_SECONDS", 0.05)
     async with router() as served:
         reader, writer = await asyncio.open_connection(*served.http_address.split(":"))
         writer.write(b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")

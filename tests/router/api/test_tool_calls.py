@@ -13,6 +13,7 @@ from shoal_router.chat.tools import Tags, spell_call, tool_use
 from shoal_router.errors import ToolError
 from shoal_router.request import FinishReason
 from shoal_router.text.grammar import GrammarCompiler
+from shoal_router.text.grammar_source import translate
 from shoal_router.text.tokenizer import Tokenizer
 from tests.router.api.templates import TAGGED, byte_tokenizer
 
@@ -64,7 +65,7 @@ class Model:
         self._favourites = self.pretrained.encode('{}"\\\n <tool_call><think><|im_end|>')
 
     def _start(self, use):
-        return self._compiler.compile(use.grammar(), len(self.pretrained)).copy()
+        return self._compiler.compile(translate(use.grammar()), len(self.pretrained))
 
     def _allowed(self, constraint):
         mask = int.from_bytes(constraint.masks([])[0], "little")

@@ -23,7 +23,7 @@ async def translate(
     asked = given.do_sample if given.HasField("do_sample") else None
     match message.WhichOneof("input"):
         case "chat":
-            prompt = await call.prompts.build(chat_of(message.chat, request.truncate))
+            prompt = await call.chat_prompt(chat_of(message.chat, request.truncate))
             request = with_sampling(request, asked=asked, otherwise=False, model=call.engine.info)
             return prompt.apply(request), prompt
         case "token_ids":

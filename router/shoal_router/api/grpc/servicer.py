@@ -1,23 +1,28 @@
 """shoal.v1.Generation. A deadline or a cancellation cancels the handler, which closes its call."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from shoal_proto import generation_pb2 as pb
 from shoal_proto import generation_pb2_grpc
 from shoal_router.api.call import Call
+from shoal_router.api.choices import Choices
 from shoal_router.api.errors import Unauthenticated, message_of
 from shoal_router.api.grpc.requests import chat_of, translate
 from shoal_router.api.grpc.responses import Responder
+from shoal_router.api.intake import memory_of_text
 from shoal_router.api.service import VERSION, Service
-from shoal_router.engine.generation import Generation
 from shoal_router.errors import InvalidRequest, Overloaded, Refused, RequestError, Unavailable
+from shoal_router.text.tokenizer import TokenSpan
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+
+# Tokenize holds its whole response, which may have a token for each byte of the text.
+_TOKENIZE_RESPONSE_FACTOR = 64
 
 _CODES = {
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
@@ -32,37 +37,39 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
         self._service = service
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> pb.GenerateResponse:
-        async with self._call("Generate", context) as call:
+        async with self._call("Generate", request, context) as call:
             return await _generate(call, call.id, request, background=request.background)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: _Context
     ) -> None:
         """Writes, and does not yield: a generator cancelled during a write would stay open."""
-        async with self._call("GenerateStream", context) as call:
+        async with self._call("GenerateStream", request, context) as call:
             generations, responder = await _start(call, call.id, request, request.background)
             await call.stream(generations, lambda _, event: context.write(responder.piece(event)))
 
     async def GenerateBatch(
         self, request: pb.GenerateBatchRequest, context: _Context
     ) -> pb.GenerateBatchResponse:
-        async with self._call("GenerateBatch", context) as call:
+        async with self._call("GenerateBatch", request, context) as call:
             results = await call.run_list(
                 request.requests, lambda name, item: _generate(call, name, item, background=True)
             )
             return pb.GenerateBatchResponse(results=map(_batch_result, results))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
-        async with self._call("Tokenize", context) as call:
+        async with self._call("Tokenize", request, context) as call:
             _check_size(call, request)
             tokenizer = call.engine.tokenizer
             if request.HasField("chat"):
-                prompt = await call.prompts.build(chat_of(request.chat))
-                text, spans = prompt.text, await tokenizer.chat_spans(prompt.text, prompt.token_ids)
+                prompt = await call.chat_prompt(chat_of(request.chat))
+                text, pieces = prompt.text, tokenizer.chat_spans(prompt.text, prompt.token_ids)
             else:
-                text, spans = request.prompt, await tokenizer.spans(request.prompt)
-            tokens = (pb.TokenSpan(id=s.id, text=s.text, start=s.start, stop=s.stop) for s in spans)
-            return await asyncio.to_thread(pb.TokenizeResponse, tokens=tokens, text=text)
+                text, pieces = request.prompt, tokenizer.spans(request.prompt)
+            response = pb.TokenizeResponse(text=text)
+            async for spans in pieces:
+                await call.offload.run(_add_spans, response, spans)
+            return response
 
     async def Info(self, request: pb.InfoRequest, context: _Context) -> pb.InfoResponse:
         config, info = self._service.config, self._service.engine.info
@@ -87,21 +94,32 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
         )
 
     @asynccontextmanager
-    async def _call(self, method: str, context: _Context) -> AsyncIterator[Call]:
+    async def _call(self, method: str, request: Message, context: _Context) -> AsyncIterator[Call]:
         metadata = context.invocation_metadata() or ()
         headers = {name: value for name, value in metadata if isinstance(value, str)}
         try:
             with self._service.call(f"shoal.v1.Generation/{method}", headers) as call:
                 context.set_trailing_metadata([("x-request-id", call.id)])
+                await _take_input(call, request)
                 yield call
         except RequestError as error:
             codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
             await context.abort(next(codes, grpc.StatusCode.INTERNAL), message_of(error))
 
 
+async def _take_input(call: Call, request: Message) -> None:
+    size = request.ByteSize()
+    waits = isinstance(request, pb.GenerateBatchRequest) or getattr(request, "background", False)
+    if isinstance(request, pb.TokenizeRequest):
+        memory = size * _TOKENIZE_RESPONSE_FACTOR
+    else:
+        memory = memory_of_text(size, is_list=waits)
+    await call.take_input(size, memory, waits)
+
+
 async def _start(
     call: Call, request_id: str, message: pb.GenerateRequest, background: bool
-) -> tuple[list[Generation], Responder]:
+) -> tuple[Choices, Responder]:
     _check_size(call, message)
     with call.reserving_slot(background=background):
         request, prompt = await translate(call, request_id, message)
@@ -112,9 +130,16 @@ async def _generate(
     call: Call, request_id: str, message: pb.GenerateRequest, *, background: bool
 ) -> pb.GenerateResponse:
     generations, responder = await _start(call, request_id, message, background)
-    [answer] = await call.collect(generations)
-    parameters = message.parameters
-    return responder.whole(answer, with_tokens=parameters.details or parameters.top_n_tokens > 0)
+    with_tokens = message.parameters.details or message.parameters.top_n_tokens > 0
+    [response] = await call.collect_as(
+        generations, lambda _, answer: responder.whole(answer, with_tokens=with_tokens)
+    )
+    return response
+
+
+def _add_spans(response: pb.TokenizeResponse, spans: list[TokenSpan]) -> None:
+    for span in spans:
+        response.tokens.add(id=span.id, text=span.text, start=span.start, stop=span.stop)
 
 
 def _batch_result(result: pb.GenerateResponse | RequestError) -> pb.BatchResult:

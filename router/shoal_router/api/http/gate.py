@@ -1,17 +1,19 @@
-"""What every POST passes through: the API key, the size limit, and the watch for a disconnect."""
+"""What every POST passes through: the API key, the size limits, and a watch for a disconnect."""
 
 import asyncio
+from contextlib import ExitStack, closing
 from urllib.parse import quote
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shoal_router.api.http.errors import BadBody, error_response
+from shoal_router.api.http.body import BodyReader, may_be_list
+from shoal_router.api.http.errors import error_response
+from shoal_router.api.intake import memory_of_json
 from shoal_router.api.service import Service
 from shoal_router.errors import RequestError
 
 _MAX_PATH_CHARACTERS = 64  # in logs and traces
-BODY_PAUSE_SECONDS = 60.0
 
 
 class Gate:
@@ -44,38 +46,14 @@ class Gate:
             await request.receive()  # after the body, the only message left is the disconnect
             connection.reschedule(0)
 
-        name = f"POST {quote(request.scope['path'][:_MAX_PATH_CHARACTERS])}"
-        with self._service.call(name, request.headers) as call:
+        service, path = self._service, request.scope["path"]
+        with service.call(f"POST {quote(path[:_MAX_PATH_CHARACTERS])}", request.headers) as call:
             request.state.call = call
-            body = await _read_body(request, self._service.config.payload_limit)
-            watcher = asyncio.create_task(watch())
-            try:
+            reader = BodyReader(request, service.config.payload_limit, service.intake.uploads)
+            with closing(reader), ExitStack() as cleanup:
+                body = await reader.read()
+                cleanup.callback(asyncio.create_task(watch()).cancel)
+                is_list = may_be_list(path, body)
+                await call.take_input(len(body), memory_of_json(body, is_list=is_list), is_list)
+                reader.close()
                 await self._app(request.scope, replay_body, send)
-            finally:
-                watcher.cancel()
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    # The HTTP parser has checked that the header is a number.
-    _check_size(int(request.headers.get("content-length", 0)), limit)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_PAUSE_SECONDS) as pause:
-            async for chunk in request.stream():
-                body += chunk
-                _check_size(len(body), limit)
-                pause.reschedule(asyncio.get_running_loop().time() + BODY_PAUSE_SECONDS)
-    except TimeoutError:
-        raise BadBody(408, f"no more of the body came for {BODY_PAUSE_SECONDS:g} s") from None
-    except ClientDisconnect:
-        raise BadBody(400, "the connection closed before the body ended") from None
-    return bytes(body)
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise BadBody(
-            413,
-            f"the body has at least {size} bytes, and the limit is {limit}: "
-            "send less, or raise --payload-limit",
-        )

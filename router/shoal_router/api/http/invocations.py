@@ -17,7 +17,8 @@ router = work_router("TGI", ErrorBody)
 
 
 def _kind(body: object) -> str:
-    fields = body if isinstance(body, dict) else {}
+    """For the body as JSON, and again once it has been validated."""
+    fields = body if isinstance(body, dict) else getattr(body, "__dict__", {})
     return next((f"<{name}>" for name in ("messages", "prompt") if name in fields), "<inputs>")
 
 

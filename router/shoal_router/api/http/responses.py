@@ -2,25 +2,71 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from pydantic_core import to_json
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from shoal_router.api.call import Call
 from shoal_router.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 15.0
+_WRITE_BYTES = 262_144
 
 Emit = Callable[[object], Awaitable[None]]
+
+
+def json_bytes(content: object) -> bytes:
+    return to_json(content, inf_nan_mode="null")
 
 
 class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: object) -> bytes:
-        return to_json(content, inf_nan_mode="null")
+        return json_bytes(content)
+
+
+class ChunkedJsonResponse(StreamingResponse):
+    media_type = JsonResponse.media_type
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)  # the gate is already watching for a disconnect
+
+
+class LongJsonResponse(Response):
+    """An object with one long list, whose items are serialised already. They are never joined."""
+
+    media_type = JsonResponse.media_type
+
+    def __init__(
+        self,
+        content: Mapping[str, object],
+        key: str,
+        items: Sequence[Sequence[bytes]],
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """Sends `content`, with `items` as the value of `key`. Each item is given in parts."""
+        opening = b"%b:[" % to_json(key)
+        before, _, after = json_bytes({**content, key: []}).partition(opening)
+        listed = [part for item in items for part in (b",", *item)][1:]
+        self._parts = deque([before + opening, *listed, after])
+        self.status_code = 200
+        self.background = None
+        self.init_headers({**(headers or {}), "content-length": str(sum(map(len, self._parts)))})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        parts = self._parts
+        while parts:
+            body = bytearray()
+            while parts and len(body) < _WRITE_BYTES:
+                body += parts.popleft()
+            await send({"type": "http.response.body", "body": body, "more_body": bool(parts)})
+            if parts:
+                await asyncio.sleep(0)
 
 
 class EventStream(Response):

@@ -4,15 +4,16 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from shoal_router.api.call import Call
-from shoal_router.api.http.errors import BadBody
+from shoal_router.api.http.errors import BadBody, refusal_of
 from shoal_router.api.service import Service
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -26,12 +27,24 @@ class _ParsedRequest(Request):
 
 
 class _JsonRoute(APIRoute):
+    """Parses and validates the endpoint's `body` itself, since FastAPI would on the event loop."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        body_type = TypeAdapter(get_type_hints(self.endpoint, include_extras=True)["body"])
+
+        def validate(parsed: object) -> object:
+            try:
+                return body_type.validate_python(parsed, from_attributes=True)
+            except ValidationError as error:
+                raise refusal_of(error.errors()) from None
 
         async def parse_and_handle(request: Request) -> Response:
             request = _ParsedRequest(request.scope, request.receive)
-            request.parsed = _parse(request.headers.get("content-type", ""), await request.body())
+            offload, content_type = request.state.call.offload, request.headers.get("content-type")
+            request.parsed = await offload.run(_parse, content_type or "", await request.body())
+            if request.parsed is not None:  # FastAPI reports that as a missing body
+                request.parsed = await offload.run(validate, request.parsed)
             response = await handle(request)
             response.headers["x-request-id"] = request.state.call.id
             return response

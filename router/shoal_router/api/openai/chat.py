@@ -79,7 +79,7 @@ async def chat_completions(body: ChatRequest, call: CurrentCall) -> Response:
     """Writes the assistant's next message, or continues its last."""
     chat, n = body.chat(), body.n or 1
     with call.reserving_slot():
-        prompt = await call.prompts.build(chat)
+        prompt = await call.chat_prompt(chat)
     generations = await call.start(prompt.apply(_request(call, body)), n)
     writers = [_ChatChoiceWriter(body, index, prompt) for index in range(n)]
     headers = compute_headers(call.engine.info, [prompt.text])

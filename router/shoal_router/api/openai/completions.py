@@ -3,16 +3,19 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 from fastapi import Response
 from typing_extensions import TypedDict
 
-from shoal_router.api.answer import Answer, best_first
-from shoal_router.api.call import Call, Runnable
+from shoal_router.api.answer import Answer
+from shoal_router.api.call import Call
+from shoal_router.api.choices import Choices
 from shoal_router.api.errors import ListTooLong
 from shoal_router.api.http.errors import OpenAIErrorBody
 from shoal_router.api.http.headers import compute_headers, timing_headers
-from shoal_router.api.http.responses import JsonResponse
+from shoal_router.api.http.responses import LongJsonResponse, json_bytes
 from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.openai.requests import CompletionRequest
 from shoal_router.api.openai.responses import (
@@ -56,34 +59,57 @@ async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
     """Continues a prompt, or each of a list. A list waits for room, and is never refused for it."""
     prompts, n, candidates = body.prompts(), body.n or 1, _candidates(call, body)
     prepared = await _prepare(call, body, prompts, candidates)
-    echoes = [await _echo(call, each) if body.echo else "" for each in prepared[::candidates]]
-    writers = [_CompletionChoiceWriter(body, i, echoes[i // n]) for i in range(len(prompts) * n)]
-    runnables: Sequence[Runnable] = prepared if len(prompts) > 1 else await call.admit(prepared)
+    echoes = [await _echo(call, each) if body.echo else "" for each in prepared]
+    is_list = len(prompts) > 1
+    choices = (
+        Choices(call.engine, prepared, candidates)
+        if is_list
+        else call.admit(prepared[0], candidates)
+    )
+
+    def writer(index: int) -> _CompletionChoiceWriter:
+        return _CompletionChoiceWriter(body, index, echoes[index // candidates])
 
     model = body.adapter(call) or call.engine.info.model_id
     response = envelope(f"cmpl-{call.id}", "text_completion", model, list[CompletionChoice]())
     headers = compute_headers(call.engine.info, prompts)
     if body.stream:
+        lasting_writer = cache(writer)
         return stream_choices(
             call,
             body,
-            runnables,
+            choices,
             response,
-            lambda i, e: [writers[i].piece(e)],
+            lambda index, event: [lasting_writer(index).piece(event)],
             headers,
             usage_on_finish=True,
         )
 
-    answers = await call.collect(runnables)
-    finishes = [answer.finish for answer in answers]
+    written = await call.collect_as(choices, lambda i, answer: _Candidate.of(writer(i), answer))
+    finishes = [each.finish for each in written]
     if candidates > n:
-        groups = (answers[i : i + candidates] for i in range(0, len(answers), candidates))
-        answers = [answer for group in groups for answer in best_first(group)[:n]]
-    for writer, answer in zip(writers, answers, strict=True):
-        response["choices"].append(writer.whole(answer))
-        await asyncio.sleep(0)  # a long list with logprobs would hold up every stream
+        groups = (written[i : i + candidates] for i in range(0, len(written), candidates))
+        written = [each for group in groups for each in _best_first(group)[:n]]
     response["usage"] = usage_of(finishes, candidates)
-    return JsonResponse(response, headers=headers | timing_headers(finishes))
+    items = [(b'{"index":%d,' % index, each.fields) for index, each in enumerate(written)]
+    return LongJsonResponse(response, "choices", items, headers | timing_headers(finishes))
+
+
+class _Candidate(NamedTuple):
+    """A whole choice, kept as JSON, which takes far less memory than its tokens do."""
+
+    fields: bytes  # all that follows its index, which depends on its rank under `best_of`
+    mean_logprob: float
+    finish: Finish
+
+    @classmethod
+    def of(cls, writer: "_CompletionChoiceWriter", answer: Answer) -> "_Candidate":
+        fields = {key: value for key, value in writer.whole(answer).items() if key != "index"}
+        return cls(json_bytes(fields).removeprefix(b"{"), answer.mean_logprob, answer.finish)
+
+
+def _best_first(candidates: Sequence[_Candidate]) -> list[_Candidate]:
+    return sorted(candidates, key=lambda each: each.mean_logprob, reverse=True)
 
 
 def _candidates(call: Call, body: CompletionRequest) -> int:
@@ -111,17 +137,17 @@ async def _prepare(
     if (total := len(prompts) * copies) > limit:
         raise ListTooLong(f"the prompts times `n` make {total} choices, and the limit is {limit}")
     request = replace(
-        with_sampling(body.request(call), asked=None, otherwise=True),
+        with_sampling(await call.offload.run(body.request, call), asked=None, otherwise=True),
         top_n=body.logprobs or 0,
         prompt_logprobs=bool(body.echo) and body.logprobs is not None,
     )
     if len(prompts) == 1:
-        return await call.prepare(replace(request, prompt=prompts[0]), copies)
+        return [await call.prepare(replace(request, prompt=prompts[0]))]
     prepared = []
     for index, prompt in enumerate(prompts):
         item = replace(request, id=f"{call.id}-{index}", prompt=prompt)
         try:
-            prepared += await call.prepare(item, copies, background=True)
+            prepared.append(await call.prepare(item, background=True))
         except InvalidRequest as error:
             raise InvalidRequest(f"prompt {index}: {error}") from None
         await asyncio.sleep(0)
@@ -133,7 +159,7 @@ async def _echo(call: Call, prepared: Prepared) -> str:
     if isinstance(prepared.request.prompt, str) and prepared.request.truncate is None:
         return prepared.request.prompt
     decode = call.engine.tokenizer.backend.decode
-    return str(await asyncio.to_thread(decode, prepared.token_ids, skip_special_tokens=False))
+    return str(await call.offload.run(decode, prepared.token_ids, skip_special_tokens=False))
 
 
 class _CompletionChoiceWriter:

@@ -7,10 +7,9 @@ from pydantic import Field, model_validator
 
 from shoal_router.api.call import Call
 from shoal_router.api.http.fields import Body, GrammarSpec, Integer, Items, SamplingFields
-from shoal_router.api.sampling import SEED_RANGE
 from shoal_router.chat import conversation
 from shoal_router.errors import Refused, ToolError, shown
-from shoal_router.request import Request
+from shoal_router.request import SEED_RANGE, Request
 
 MAX_CHOICES = 128
 

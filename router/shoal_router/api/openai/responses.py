@@ -6,7 +6,8 @@ from typing import Generic, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
-from shoal_router.api.call import Call, Runnable
+from shoal_router.api.call import Call
+from shoal_router.api.choices import Choices
 from shoal_router.api.http.errors import openai_error
 from shoal_router.api.http.responses import Emit, EventStream
 from shoal_router.api.openai.requests import OpenAIRequest
@@ -71,7 +72,7 @@ def usage_of(finishes: Sequence[Finish], per_prompt: int) -> Usage:
 def stream_choices(
     call: Call,
     body: OpenAIRequest,
-    runnables: Sequence[Runnable],
+    runnables: Choices,
     blank: Envelope[Choice],
     to_choices: Callable[[int, Event], Iterable[Choice]],
     headers: dict[str, str],

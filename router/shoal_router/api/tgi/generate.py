@@ -5,16 +5,22 @@ from typing import cast
 from fastapi import Response
 from pydantic import ValidationError
 
-from shoal_router.api.answer import Answer, best_first
+from shoal_router.api.answer import Answer
 from shoal_router.api.call import Call
 from shoal_router.api.http.errors import ErrorBody, native_error, refusal_of
 from shoal_router.api.http.headers import compute_headers, timing_headers
-from shoal_router.api.http.responses import Emit, EventStream, JsonResponse
+from shoal_router.api.http.responses import (
+    Emit,
+    EventStream,
+    JsonResponse,
+    LongJsonResponse,
+    json_bytes,
+)
 from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.sampling import implies_sampling
 from shoal_router.api.tgi import schemas
 from shoal_router.api.tgi.schemas import BatchRequest, CompatGenerateRequest, GenerateRequest
-from shoal_router.errors import Refused, RequestError
+from shoal_router.errors import Refused
 from shoal_router.request import Event, Request, Token
 
 router = work_router("TGI", ErrorBody)
@@ -24,7 +30,7 @@ router = work_router("TGI", ErrorBody)
 async def generate(body: GenerateRequest, call: CurrentCall) -> Response:
     """Generates one whole answer."""
     answers = await _answers(call, call.id, body)
-    return JsonResponse(_response(body, answers), headers=_headers(call, body, answers[0]))
+    return _whole(await _serialised(call, body, answers), call, body, answers[0])
 
 
 @router.post(
@@ -38,7 +44,7 @@ async def generate_stream(body: GenerateRequest, call: CurrentCall) -> Response:
         raise Refused("`best_of` above 1 cannot be streamed: use /generate")
     if body.parameters.decoder_input_details:
         raise Refused("`decoder_input_details` cannot be streamed: use /generate")
-    generations = await call.start(_request(call.id, body))
+    generations = await call.start(await call.offload.run(_request, call.id, body))
     pieces: list[str] = []
 
     async def produce(emit: Emit) -> None:
@@ -61,23 +67,26 @@ async def generate_or_stream(body: CompatGenerateRequest, call: CurrentCall) -> 
     if body.stream:
         return await generate_stream(body, call)
     answers = await _answers(call, call.id, body)
-    return JsonResponse([_response(body, answers)], headers=_headers(call, body, answers[0]))
+    return _whole(b"[%b]" % await _serialised(call, body, answers), call, body, answers[0])
 
 
 @router.post("/generate_batch", response_model=schemas.BatchResponse)
 async def generate_batch(body: BatchRequest, call: CurrentCall) -> Response:
     """Answers a list of `/generate` bodies in order. Items wait for room, and fail alone."""
 
-    async def answer(request_id: str, item: object) -> schemas.GenerateResponse:
+    async def answer(request_id: str, item: object) -> bytes:
         try:
             checked = GenerateRequest.model_validate(item)
         except ValidationError as error:
             raise refusal_of(error.errors()) from None
-        return _response(checked, await _answers(call, request_id, checked, background=True))
+        answers = await _answers(call, request_id, checked, background=True)
+        return await _serialised(call, checked, answers)
 
     results = await call.run_list(body.requests, answer)
-    shown = [native_error(each) if isinstance(each, RequestError) else each for each in results]
-    return JsonResponse({"results": shown})
+    items = [
+        [each if isinstance(each, bytes) else json_bytes(native_error(each))] for each in results
+    ]
+    return LongJsonResponse({}, "results", items)
 
 
 async def _answers(
@@ -93,7 +102,8 @@ async def _answers(
             raise Refused("`best_of` above 1 needs sampling: set `do_sample`")
         if request.seed is not None:
             raise Refused("`best_of` above 1 cannot be used with `seed`")
-    return best_first(await call.collect(await call.start(request, best_of, background=background)))
+    answers = await call.collect(await call.start(request, best_of, background=background))
+    return sorted(answers, key=lambda answer: answer.mean_logprob, reverse=True)
 
 
 def _request(request_id: str, body: GenerateRequest) -> Request:
@@ -122,8 +132,14 @@ def _request(request_id: str, body: GenerateRequest) -> Request:
     )
 
 
-def _headers(call: Call, body: GenerateRequest, answer: Answer) -> dict[str, str]:
-    return compute_headers(call.engine.info, [body.inputs]) | timing_headers([answer.finish])
+def _whole(content: bytes, call: Call, body: GenerateRequest, answer: Answer) -> Response:
+    headers = compute_headers(call.engine.info, [body.inputs]) | timing_headers([answer.finish])
+    return Response(content, headers=headers, media_type=JsonResponse.media_type)
+
+
+async def _serialised(call: Call, body: GenerateRequest, answers: list[Answer]) -> bytes:
+    task = call.engine.offloader.task(sum(answer.size for answer in answers))
+    return await task.run(lambda: json_bytes(_response(body, answers)))
 
 
 def _response(body: GenerateRequest, answers: list[Answer]) -> schemas.GenerateResponse:

@@ -7,8 +7,7 @@ from typing_extensions import TypedDict
 
 from shoal_router.api.http.errors import ErrorBody
 from shoal_router.api.http.fields import Body, GrammarSpec, Integer, SamplingFields
-from shoal_router.api.sampling import SEED_RANGE
-from shoal_router.request import FinishReason
+from shoal_router.request import SEED_RANGE, FinishReason
 
 
 class GenerateParameters(SamplingFields):

@@ -1,20 +1,19 @@
 """The native routes that only tokenise."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator
 
 from fastapi import Response
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
+from shoal_router.api.call import Call
 from shoal_router.api.http.errors import ErrorBody
-from shoal_router.api.http.responses import JsonResponse
+from shoal_router.api.http.responses import ChunkedJsonResponse, JsonResponse
 from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.tgi.schemas import GenerateRequest
+from shoal_router.offload import SMALL_BYTES
 from shoal_router.text import tokenizer
-
-_SLICE = 2000
 
 router = work_router("TGI", ErrorBody)
 
@@ -36,23 +35,40 @@ class ChatTokenizeResponse(TypedDict):
 @router.post("/tokenize", response_model=list[TokenSpan])
 async def tokenize(body: GenerateRequest, call: CurrentCall) -> Response:
     """The tokens of `inputs`, special ones included."""
-    listed = await _as_json(await call.engine.tokenizer.spans(body.inputs))
-    return Response(listed, media_type=JsonResponse.media_type)
+    return await _listing(call, call.engine.tokenizer.spans(body.inputs))
 
 
 @router.post("/chat_tokenize", response_model=ChatTokenizeResponse)
 async def chat_tokenize(body: ChatRequest, call: CurrentCall) -> Response:
     """The prompt that `/v1/chat/completions` would make of this body, and its tokens."""
-    prompt = await call.prompts.build(body.chat())
-    listed = await _as_json(await call.engine.tokenizer.chat_spans(prompt.text, prompt.token_ids))
-    content = b'{"tokenize_response":%b,"templated_text":%b}' % (listed, to_json(prompt.text))
-    return Response(content, media_type=JsonResponse.media_type)
+    prompt = await call.chat_prompt(await call.offload.run(body.chat))
+    pieces = call.engine.tokenizer.chat_spans(prompt.text, prompt.token_ids)
+    after = b',"templated_text":%b}' % await call.offload.run(to_json, prompt.text)
+    return await _listing(call, pieces, b'{"tokenize_response":', after)
 
 
-async def _as_json(spans: Sequence[tokenizer.TokenSpan]) -> bytes:
-    """A slice at a time: a million tokens at once would hold up every stream."""
-    pieces = []
-    for first in range(0, len(spans), _SLICE):
-        pieces.append(to_json([span._asdict() for span in spans[first : first + _SLICE]])[1:-1])
-        await asyncio.sleep(0)
-    return b"[%b]" % b",".join(pieces)
+async def _listing(
+    call: Call,
+    pieces: AsyncIterator[list[tokenizer.TokenSpan]],
+    before: bytes = b"",
+    after: bytes = b"",
+) -> Response:
+    """A long list is sent as it is made, since it has some 50 bytes for each token."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        yield before + b"["
+        separator = b""
+        async for spans in pieces:
+            if spans:
+                yield separator + await call.offload.run(_list_items, spans)
+                separator = b","
+        yield b"]" + after
+
+    if call.offload.size > SMALL_BYTES:
+        return ChunkedJsonResponse(chunks())
+    return Response(b"".join([each async for each in chunks()]), media_type=JsonResponse.media_type)
+
+
+def _list_items(spans: list[tokenizer.TokenSpan]) -> bytes:
+    items = [{"id": s.id, "text": s.text, "start": s.start, "stop": s.stop} for s in spans]
+    return to_json(items)[1:-1]

@@ -1,0 +1,169 @@
+"""Checks each grammar once, and compiles it afresh for each sequence, off the event loop.
+
+A grammar that is known never waits behind a new one, nor a cheap one behind a costly one. So there
+are four queues: cheap and costly, for checking and for compiling. A new grammar starts in the
+cheap queue, and moves to the costly one if its trial runs out of time there.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from shoal_router.errors import InvalidRequest, Overloaded, Unavailable
+from shoal_router.info import EngineInfo
+from shoal_router.request import Grammar
+from shoal_router.text.grammar import Constraint, GrammarCompiler
+from shoal_router.text.grammar_source import MAX_GRAMMAR_CHARACTERS, translate
+from shoal_router.text.grammar_trial import MAX_COMPILE_BYTES, TrialRunner
+from shoal_router.text.tokenizer import require_unicode
+
+logger = logging.getLogger(__name__)
+
+CHEAP_SECONDS = 0.05
+MAX_COMPILE_SECONDS = 2
+_CHEAP_CHARACTERS = 32_768
+_REMEMBERED_CHARACTERS = 16_000_000
+_ENTRY_CHARACTERS = 1000  # what remembering a grammar costs beside its text
+# The compiler recurses through a schema's references. A schema that compiled in the trial process
+# must not overflow a thread's stack here. Unused stack takes no physical memory.
+_STACK_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class CheckedGrammar:
+    source: str = field(repr=False)  # in llguidance's form
+    cheap: bool
+
+
+@dataclass
+class _Check:
+    task: "asyncio.Task[CheckedGrammar | str]"
+    callers: int = 0
+
+
+class _Tier:
+    """The threads and the trial process for grammars up to one cost."""
+
+    def __init__(self, name: str, cpu_seconds: float, compiling_threads: int) -> None:
+        self.trials = TrialRunner(cpu_seconds)
+        self.checking = _pool_with_large_stacks(1, f"check-{name}-grammar")
+        self.compiling = _pool_with_large_stacks(compiling_threads, f"compile-{name}-grammar")
+
+    def close(self) -> None:
+        for pool in (self.checking, self.compiling):
+            pool.shutdown(wait=False, cancel_futures=True)
+        self.trials.close()
+
+
+class Grammars:
+    def __init__(self, compiler: GrammarCompiler, info: EngineInfo, threads: int) -> None:
+        self._compiler = compiler
+        self._info = info
+        self._cheap = _Tier("cheap", CHEAP_SECONDS, threads)
+        self._costly = _Tier("costly", MAX_COMPILE_SECONDS, 1)
+        # A checked grammar or the reason for its refusal, least recently used first.
+        self._verdicts: OrderedDict[Grammar, CheckedGrammar | str] = OrderedDict()
+        self._remembered_characters = 0
+        self._checks: dict[Grammar, _Check] = {}
+
+    async def check(self, grammar: Grammar, *, background: bool) -> CheckedGrammar:
+        """Raises InvalidRequest, Unavailable, or (unless `background`) Overloaded."""
+        if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
+            raise InvalidRequest(
+                f"a grammar must have at most {MAX_GRAMMAR_CHARACTERS} characters, "
+                f"but this has {len(grammar.source)}"
+            )
+        require_unicode("the grammar", grammar.source)
+        if grammar in self._verdicts:
+            self._verdicts.move_to_end(grammar)
+            verdict = self._verdicts[grammar]
+        else:
+            verdict = await self._join_check(grammar, background)
+        if isinstance(verdict, str):
+            raise InvalidRequest(verdict)
+        return verdict
+
+    def compile(self, grammar: CheckedGrammar) -> asyncio.Future[Constraint]:
+        tier = self._cheap if grammar.cheap else self._costly
+        loop = asyncio.get_running_loop()
+        return loop.run_in_executor(tier.compiling, self._compile, grammar.source)
+
+    def close(self) -> None:
+        self._cheap.close()
+        self._costly.close()
+
+    async def _join_check(self, grammar: Grammar, background: bool) -> CheckedGrammar | str:
+        """Requests with one grammar share its check, which is dropped if they all go away."""
+        if grammar not in self._checks:
+            if len(self._checks) >= self._info.max_concurrent_requests and not background:
+                raise Overloaded(
+                    f"{len(self._checks)} new grammars are waiting to be compiled "
+                    "(--max-concurrent-requests): try again later"
+                )
+            self._checks[grammar] = _Check(asyncio.create_task(self._check(grammar)))
+        check = self._checks[grammar]
+        check.callers += 1
+        try:
+            return await asyncio.shield(check.task)
+        finally:
+            check.callers -= 1
+            if not check.callers:
+                self._checks.pop(grammar).task.cancel()
+
+    async def _check(self, grammar: Grammar) -> CheckedGrammar | str:
+        loop, verdict = asyncio.get_running_loop(), None
+        is_short = len(grammar.source) <= _CHEAP_CHARACTERS
+        try:
+            for tier in (self._cheap, self._costly) if is_short else (self._costly,):
+                if verdict := await loop.run_in_executor(tier.checking, self._try, grammar, tier):
+                    break
+        except OSError as error:
+            logger.error("A new grammar cannot be checked: %s", error)
+            raise Unavailable(f"a new grammar cannot be checked now ({error})") from None
+        verdict = verdict or (
+            f"the grammar takes over {MAX_COMPILE_SECONDS} s or {MAX_COMPILE_BYTES >> 30} GiB "
+            "to compile: simplify it"
+        )
+        self._remember(grammar, verdict)
+        return verdict
+
+    def _try(self, grammar: Grammar, tier: _Tier) -> CheckedGrammar | str | None:
+        """None if the grammar costs more than this tier allows."""
+        try:
+            source = translate(grammar)
+            if not tier.trials.is_affordable(source):
+                return None
+            started = time.thread_time()
+            self._compiler.compile(source, self._info.vocab_size)
+        except ValueError as error:
+            return f"the grammar is not valid: {error}"
+        return CheckedGrammar(source, cheap=time.thread_time() - started < CHEAP_SECONDS)
+
+    def _compile(self, source: str) -> Constraint:
+        info = self._info
+        return self._compiler.compile(source, info.vocab_size, drafts=info.speculate > 0)
+
+    def _remember(self, grammar: Grammar, verdict: CheckedGrammar | str) -> None:
+        self._verdicts[grammar] = verdict
+        self._remembered_characters += len(grammar.source) + _ENTRY_CHARACTERS
+        while self._remembered_characters > _REMEMBERED_CHARACTERS:
+            forgotten, _ = self._verdicts.popitem(last=False)
+            self._remembered_characters -= len(forgotten.source) + _ENTRY_CHARACTERS
+
+
+def _pool_with_large_stacks(count: int, name: str) -> ThreadPoolExecutor:
+    pool = ThreadPoolExecutor(count, thread_name_prefix=name)
+    # The pool starts a thread only when the others are busy, so keep them busy until all exist.
+    started = threading.Event()
+    usual = threading.stack_size(_STACK_BYTES)
+    try:
+        for _ in range(count):
+            pool.submit(started.wait)
+    finally:
+        threading.stack_size(usual)
+        started.set()
+    return pool

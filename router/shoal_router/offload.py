@@ -1,0 +1,106 @@
+"""Runs the work that grows with a request's size off the event loop.
+
+- Small work never queues behind large: each has threads of its own.
+- Large work runs one piece at a time, so it takes at most one core and one piece's memory. While
+  the shards are generating it rests between pieces, and so leaves them half of that core.
+- Among large tasks the smaller goes first, but a task that has waited long enough is not passed.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Sizes are in bytes of input. Up to this, the work takes no longer than handing it to a thread.
+INLINE_BYTES = 2000
+SMALL_BYTES = 32_768
+# A large task can be passed by smaller ones for this long: 20 s if it has 2 MB.
+_PATIENCE_SECONDS_PER_BYTE = 1e-5
+
+
+class Offloader:
+    def __init__(self, threads: int) -> None:
+        self.small_pool = ThreadPoolExecutor(threads, thread_name_prefix="small-work")
+        self.large_lane = _Lane()
+
+    def task(self, size: int) -> "OffloadedTask":
+        """For the work on one input of this size, which may take several calls."""
+        return OffloadedTask(self, size, time.monotonic() + size * _PATIENCE_SECONDS_PER_BYTE)
+
+    def close(self) -> None:
+        for pool in (self.small_pool, self.large_lane.thread):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class OffloadedTask:
+    offloader: Offloader
+    size: int
+    due: float
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """On a thread, unless the input is tiny."""
+        if self.size <= INLINE_BYTES:
+            return work(*args, **kwargs)
+        return await self.run_on_thread(work, *args, **kwargs)
+
+    async def run_on_thread(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        piece = partial(work, *args, **kwargs)
+        if self.size > SMALL_BYTES:
+            return await self.offloader.large_lane.run(piece, self.due)
+        return await asyncio.get_running_loop().run_in_executor(self.offloader.small_pool, piece)
+
+
+class _Lane:
+    """One thread, which goes to the waiting piece that is due first."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="large-work")
+        self.should_rest: Callable[[], bool] = lambda: False
+        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._arrivals = count()
+        self._busy = False
+
+    async def run(self, piece: Callable[[], T], due: float) -> T:
+        await self._wait_turn(due)
+        loop, started = asyncio.get_running_loop(), time.monotonic()
+
+        def on_done(finished: asyncio.Future[T]) -> None:
+            if not finished.cancelled():
+                finished.exception()  # marks it as seen, in case the caller has gone
+            # Even the shortest rest lets this task queue its next piece before the lane moves on.
+            rest = time.monotonic() - started if self.should_rest() else 0
+            loop.call_later(max(rest, 0.001), self._pass_on)
+
+        running = loop.run_in_executor(self.thread, piece)
+        running.add_done_callback(on_done)
+        return await asyncio.shield(running)  # a thread cannot be cancelled, and keeps the lane
+
+    async def _wait_turn(self, due: float) -> None:
+        if not self._busy:
+            self._busy = True
+            return
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        heappush(self._waiting, (due, next(self._arrivals), turn))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._pass_on()
+            raise
+
+    def _pass_on(self) -> None:
+        while self._waiting:
+            *_, turn = heappop(self._waiting)
+            if not turn.cancelled():
+                turn.set_result(None)
+                return
+        self._busy = False
