@@ -11,7 +11,7 @@ install: .venv/installed
 		requirements/tgi-client.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements/pins.txt \
-		--requirement requirements/dev.txt --editable '.[otlp,plot]'
+		--requirement requirements/dev.txt --editable '.[otlp,plot,tables,xla]'
 	$(BIN)/pip install --quiet --no-deps --requirement requirements/tgi-client.txt
 	touch $@
 
