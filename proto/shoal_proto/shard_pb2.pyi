@@ -52,6 +52,38 @@ global___InfoRequest = InfoRequest
 class InfoResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ContentsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class SettingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
     INSTANCE_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
@@ -68,6 +100,8 @@ class InfoResponse(google.protobuf.message.Message):
     DEVICE_NAME_FIELD_NUMBER: builtins.int
     PAGED_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    CONTENTS_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     instance: builtins.str
     """Random, and new each time the process starts."""
@@ -75,7 +109,7 @@ class InfoResponse(google.protobuf.message.Message):
     world_size: builtins.int
     model_id: builtins.str
     revision: builtins.str
-    """The Hub commit; for a folder, a digest of its config and weights."""
+    """The Hub commit; empty for a folder."""
     architecture: builtins.str
     dtype: builtins.str
     quantize: builtins.str
@@ -91,6 +125,16 @@ class InfoResponse(google.protobuf.message.Message):
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Parameter]:
         """What the logits processors accept in NewSequence.parameters."""
+
+    @property
+    def contents(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What the model and its adapters are made of, wherever they are stored: a digest of each tensor,
+        and each value of their configs. The keys of both maps are phrases for an error message.
+        """
+
+    @property
+    def settings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The other choices that decide a result."""
 
     def __init__(
         self,
@@ -111,8 +155,10 @@ class InfoResponse(google.protobuf.message.Message):
         device_name: builtins.str = ...,
         paged: builtins.bool = ...,
         parameters: collections.abc.Iterable[global___Parameter] | None = ...,
+        contents: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        settings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "architecture", b"architecture", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "instance", b"instance", "max_positions", b"max_positions", "model_id", b"model_id", "paged", b"paged", "parameters", b"parameters", "protocol_version", b"protocol_version", "quantize", b"quantize", "rank", b"rank", "revision", b"revision", "vocab_size", b"vocab_size", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "architecture", b"architecture", "contents", b"contents", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "instance", b"instance", "max_positions", b"max_positions", "model_id", b"model_id", "paged", b"paged", "parameters", b"parameters", "protocol_version", b"protocol_version", "quantize", b"quantize", "rank", b"rank", "revision", b"revision", "settings", b"settings", "vocab_size", b"vocab_size", "world_size", b"world_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -201,33 +247,51 @@ class WarmupResponse(google.protobuf.message.Message):
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     NUM_BLOCKS_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
-    STEP_SECONDS_FIELD_NUMBER: builtins.int
-    TOKEN_SECONDS_FIELD_NUMBER: builtins.int
-    POSITION_SECONDS_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
     block_size: builtins.int
     num_blocks: builtins.int
     """Blocks are numbered from 0 to num_blocks - 1. The router takes the minimum over ranks."""
     backend: builtins.str
     """The path that passed warm-up: "cpu", "cuda", "reference", and so on."""
-    step_seconds: builtins.float
-    """A step takes about max(step_seconds, tokens * token_seconds) + attended * position_seconds,
-    where `attended` adds up, over its tokens, the positions that each attends to.
-    """
-    token_seconds: builtins.float
-    position_seconds: builtins.float
+    @property
+    def timings(self) -> global___Timings: ...
     def __init__(
         self,
         *,
         block_size: builtins.int = ...,
         num_blocks: builtins.int = ...,
         backend: builtins.str = ...,
+        timings: global___Timings | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["timings", b"timings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "block_size", b"block_size", "num_blocks", b"num_blocks", "timings", b"timings"]) -> None: ...
+
+global___WarmupResponse = WarmupResponse
+
+@typing.final
+class Timings(google.protobuf.message.Message):
+    """A step takes about max(step_seconds, tokens * token_seconds) + attended * position_seconds,
+    where `attended` adds up, over its tokens, the positions that each attends to.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    POSITION_SECONDS_FIELD_NUMBER: builtins.int
+    step_seconds: builtins.float
+    token_seconds: builtins.float
+    position_seconds: builtins.float
+    def __init__(
+        self,
+        *,
         step_seconds: builtins.float = ...,
         token_seconds: builtins.float = ...,
         position_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "block_size", b"block_size", "num_blocks", b"num_blocks", "position_seconds", b"position_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["position_seconds", b"position_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]) -> None: ...
 
-global___WarmupResponse = WarmupResponse
+global___Timings = Timings
 
 @typing.final
 class NewSequence(google.protobuf.message.Message):
@@ -471,7 +535,7 @@ global___DecodeRequest = DecodeRequest
 
 @typing.final
 class StepResponse(google.protobuf.message.Message):
-    """Every rank samples the same tokens; only rank 0 reports them."""
+    """Every rank samples the same tokens, which the router checks. Only rank 0 fills the other fields."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

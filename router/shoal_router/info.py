@@ -8,6 +8,9 @@ from dataclasses import dataclass
 class EngineInfo:
     model_id: str
     model_sha: str | None
+    # A hex digest of the weights, configs, RoPE flags, tokenizer, chat template and adapters. It
+    # does not depend on where they are stored, the number of shards, the dtype or the back end.
+    model_fingerprint: str
     architecture: str
     dtype: str
     quantize: str | None

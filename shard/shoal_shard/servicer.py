@@ -111,7 +111,11 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         except Exception as error:
             self._compute.fail(error)
             raise
-        return response if self._config.rank == 0 else shard_pb2.StepResponse()
+        if self._config.rank == 0:
+            return response
+        return shard_pb2.StepResponse(
+            token_counts=response.token_counts, token_ids=response.token_ids
+        )
 
     def _warm_runner(self) -> Runner:
         if self._runner is None:
@@ -145,7 +149,7 @@ def _describe(config: ShardConfig, loaded: LoadedModel) -> shard_pb2.InfoRespons
         rank=config.rank,
         world_size=config.world_size,
         model_id=config.model_id,
-        revision=loaded.revision,
+        revision=config.model_sha or "",
         architecture=loaded.architecture,
         dtype=str(loaded.dtype).removeprefix("torch."),
         quantize=config.quantize or "",
@@ -156,4 +160,10 @@ def _describe(config: ShardConfig, loaded: LoadedModel) -> shard_pb2.InfoRespons
         device_name=hardware.name,
         paged=model.paged,
         parameters=PARAMETERS,
+        contents=loaded.contents,
+        settings={
+            "--backend": model.backend.name,
+            "--watermark-gamma": str(config.watermark_gamma),
+            "--watermark-delta": str(config.watermark_delta),
+        },
     )

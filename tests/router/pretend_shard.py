@@ -106,9 +106,7 @@ class PretendShard(shard_pb2_grpc.ShardServicer):
             block_size=BLOCK_SIZE,
             num_blocks=self.num_blocks,
             backend="pretend",
-            step_seconds=0.01,
-            token_seconds=0.001,
-            position_seconds=1e-7,
+            timings={"step_seconds": 0.01, "token_seconds": 0.001, "position_seconds": 1e-7},
         )
 
     async def ClearCache(self, request, context):
@@ -153,8 +151,7 @@ class PretendShard(shard_pb2_grpc.ShardServicer):
             await self._check(context)
             self.unanswered -= 1
             self.steps.append(request.step)
-            response = self.model.step(request.step, sequences)
-        return shard_pb2.StepResponse() if self.info.get("rank") else response
+            return self.model.step(request.step, sequences)
 
     @contextlib.asynccontextmanager
     async def _in_turn(self, order):

@@ -48,7 +48,7 @@ async def test_shards_join_in_any_order_and_all_get_each_step():
     ("info", "message"),
     [
         ({"dtype": "float16"}, "rank 1 .* has dtype 'float16', but rank 0 has 'float32'"),
-        ({"revision": "abc"}, "revision 'abc'"),
+        ({"contents": {"tensor x": "abc"}}, "tensor x abc"),
         ({"architecture": "gpt2"}, "architecture 'gpt2'"),
         ({"adapters": ["poet"]}, "adapters"),
         ({"protocol_version": 99}, "protocol version 99"),
@@ -244,7 +244,10 @@ async def test_a_request_that_runs_at_two_crashes_in_a_row_is_failed():
 
 @pytest.mark.parametrize(
     ("successor", "message"),
-    [({"revision": "new"}, "failed shards had"), ({"cache_tokens": 40}, "now holds 40 tokens")],
+    [
+        ({"contents": {"tensor x": "new"}}, "failed shards had"),
+        ({"cache_tokens": 40}, "now holds 40 tokens"),
+    ],
 )
 @on_loop
 async def test_recovery_refuses_shards_that_cannot_carry_on(successor, message):

@@ -1,6 +1,9 @@
 """Derives the limits that no flag sets, and checks those that flags do."""
 
+import hashlib
+import json
 import math
+from dataclasses import replace
 
 from shoal_router.config import RouterConfig
 from shoal_router.engine.validation import MAX_LOGIT_BIAS_ENTRIES, usable_defaults
@@ -55,10 +58,8 @@ def warmup_limits(
 
 
 def cost_model(warm: WarmupResult) -> CostModel:
-    """On a tiny model a timing may come out as zero or less, and the scheduler divides by it."""
-    return CostModel(
-        warm.step_seconds, max(warm.token_seconds, 1e-9), max(warm.position_seconds, 0)
-    )
+    """On a tiny model a timing may come out as zero, and the scheduler divides by it."""
+    return replace(warm.timings, token_seconds=max(warm.timings.token_seconds, 1e-9))
 
 
 def kv_cache(warm: WarmupResult, info: EngineInfo) -> PagedCache:
@@ -77,6 +78,7 @@ def engine_info(
     return EngineInfo(
         model_id=config.model_id,
         model_sha=config.model_sha,
+        model_fingerprint=_fingerprint(model, text),
         architecture=model.architecture,
         dtype=model.dtype,
         quantize=model.quantize or None,
@@ -98,6 +100,11 @@ def engine_info(
         default_sample=text.default_sample,
         default_parameters=usable_defaults(text.default_parameters, model.parameters),
     )
+
+
+def _fingerprint(model: ShardInfo, text: ModelText) -> str:
+    parts = json.dumps([model.contents, text.digest], sort_keys=True)
+    return hashlib.sha256(parts.encode()).hexdigest()
 
 
 def _kept_for_restarts(config: RouterConfig, capacity: int) -> int:

@@ -7,7 +7,7 @@ collective, so nothing here ever waits for them.
 import asyncio
 import secrets
 from collections.abc import Coroutine, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import count
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 
 from shoal_proto import shard_pb2
 from shoal_router.errors import RouterError
+from shoal_router.scheduling.budget import CostModel
 from shoal_router.scheduling.plan import Plan
 from shoal_router.shards import wire
 from shoal_router.shards.connection import Rpc, Shard
@@ -87,13 +88,12 @@ class ShardGroup:
         block_sizes = [each.block_size for each in answers]
         if len(set(block_sizes)) > 1:
             raise RouterError(f"the shards disagree: their KV block sizes are {block_sizes}")
+        timings = [astuple(each.timings) for each in answers]
         return WarmupResult(
             block_size=block_sizes[0],
             num_blocks=min(each.num_blocks for each in answers),
             backend=", ".join(dict.fromkeys(each.backend for each in answers)),
-            step_seconds=max(each.step_seconds for each in answers),
-            token_seconds=max(each.token_seconds for each in answers),
-            position_seconds=max(each.position_seconds for each in answers),
+            timings=CostModel(*map(max, zip(*timings, strict=True))),
         )
 
     def send_filter(self, removed_rows: list[int]) -> list[Rpc]:
@@ -106,10 +106,13 @@ class ShardGroup:
         return self._send_in_order(*wire.encode_step(plan, admitted, masks))
 
     async def wait_filter(self, calls: list[Rpc], seconds: float) -> None:
-        await self._first_answer(calls, seconds)
+        await self._answers_within(calls, seconds)
 
     async def wait_step(self, calls: list[Rpc], seconds: float) -> StepResult:
-        return wire.decode_step(await self._first_answer(calls, seconds))
+        responses = await self._answers_within(calls, seconds)
+        if len(responses) > 1:
+            _require_same_tokens(responses)
+        return wire.decode_step(responses[0])
 
     async def close(self) -> None:
         for watch in self._watches:
@@ -126,12 +129,11 @@ class ShardGroup:
         request.order.step = next(self._steps)
         return self._send(method, request)
 
-    async def _first_answer(self, calls: list[Rpc], seconds: float) -> Any:
-        """Rank 0's answer, once every rank has answered."""
+    async def _answers_within(self, calls: list[Rpc], seconds: float) -> list[Any]:
         self._deadline.set(seconds, "a step did not end within {:.1f} s (--step-timeout)")
         answers = await self._answers(calls)
         self._deadline.clear()
-        return answers[0]
+        return answers
 
     def _send(self, method: str, request: Message) -> list[Rpc]:
         return [shard.call(method, request) for shard in self._shards]
@@ -189,6 +191,22 @@ async def _answer_of(rank: int, call: Rpc) -> Any:
         return await call
     except grpc.aio.AioRpcError as error:
         raise _CallFailed(rank, error) from None
+
+
+def _require_same_tokens(responses: Sequence[shard_pb2.StepResponse]) -> None:
+    """Each rank continues from its own tokens, so after a difference every answer would be wrong.
+
+    The blame goes to a rank that the majority contradicts. In a tie, rank 0 is believed.
+    """
+    sampled = [(each.token_counts[:], each.token_ids[:]) for each in responses]
+    believed = max(sampled, key=sampled.count)
+    for rank, tokens in enumerate(sampled):
+        if tokens != believed:
+            raise ShardFailure(
+                rank,
+                f"it sampled different tokens from rank {sampled.index(believed)} in the same "
+                "step: check that both have sound hardware of one kind, and the same libraries",
+            )
 
 
 def _describe(error: grpc.aio.AioRpcError) -> str:

@@ -13,9 +13,9 @@ from shoal_router.shards.messages import ShardInfo
 logger = logging.getLogger(__name__)
 
 _REMINDER_SECONDS = 30.0
+_DIFFERENCES_NAMED = 3
 _AGREED_FIELDS = (
     "architecture",
-    "revision",
     "dtype",
     "quantize",
     "device",
@@ -97,18 +97,31 @@ def _check_ranks(shards: list[Shard]) -> None:
 
 
 def _check_agreement(shard: Shard, model: ShardInfo, whose: str) -> None:
-    for field in _AGREED_FIELDS:
-        found, expected = getattr(shard.info, field), getattr(model, field)
-        if found != expected:
-            raise RouterError(
-                f"the shards disagree: rank {shard.info.rank} at {shard.address} has "
-                f"{field} {found!r}, but {whose} {expected!r}"
-            )
+    found, expected = _decisive_facts(shard.info), _decisive_facts(model)
+    differing = [name for name in expected | found if found.get(name) != expected.get(name)]
+    if not differing:
+        return
+    differences = [
+        f"{name} {found.get(name, '(absent)')}, but {whose} {expected.get(name, '(absent)')}"
+        for name in differing[:_DIFFERENCES_NAMED]
+    ]
+    if unnamed := len(differing) - len(differences):
+        differences.append(f"and {unnamed} more differences")
+    raise RouterError(
+        f"the shards disagree: rank {shard.info.rank} at {shard.address} has "
+        f"{'; '.join(differences)}. Give every shard the same model files and flags"
+    )
+
+
+def _decisive_facts(info: ShardInfo) -> dict[str, str]:
+    """Everything about a shard that decides its results. Where it read the model does not."""
+    fields = {name: repr(getattr(info, name)) for name in _AGREED_FIELDS}
+    return fields | dict(sorted(info.settings.items()) + sorted(info.contents.items()))
 
 
 def _check_own_model(config: RouterConfig, model: ShardInfo) -> None:
     """A router with another model's tokenizer would give nonsense, and no error."""
-    same_commit = config.model_sha and model.revision.startswith(config.model_sha)
+    same_commit = config.model_sha == model.revision
     if same_commit or config.model_id == model.model_id:
         return
     difference = f"the shards serve {model.model_id}, but the router reads {config.model_id}"

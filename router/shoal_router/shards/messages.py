@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shoal_router.request import PromptScores, TopTokens
+from shoal_router.scheduling.budget import CostModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,9 @@ class ShardInfo:
     paged: bool
     parameters: Sequence[ProcessorParameter]
 
+    contents: Mapping[str, str]
+    settings: Mapping[str, str]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardHealth:
@@ -65,9 +69,7 @@ class WarmupResult:
     block_size: int
     num_blocks: int
     backend: str
-    step_seconds: float
-    token_seconds: float
-    position_seconds: float
+    timings: CostModel
 
     @property
     def cache_tokens(self) -> int:

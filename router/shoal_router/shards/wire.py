@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from shoal_proto import shard_pb2
 from shoal_router.request import PromptScores, TopTokens
+from shoal_router.scheduling.budget import CostModel
 from shoal_router.scheduling.plan import Plan
 from shoal_router.shards.messages import (
     NewSequence,
@@ -52,7 +53,14 @@ def encode_step(
 
 def decode_info(response: shard_pb2.InfoResponse) -> ShardInfo:
     parameters = [_record(ProcessorParameter, each) for each in response.parameters]
-    return _record(ShardInfo, response, adapters=list(response.adapters), parameters=parameters)
+    return _record(
+        ShardInfo,
+        response,
+        adapters=list(response.adapters),
+        parameters=parameters,
+        contents=dict(response.contents),
+        settings=dict(response.settings),
+    )
 
 
 def decode_health(response: shard_pb2.HealthResponse) -> ShardHealth:
@@ -60,7 +68,7 @@ def decode_health(response: shard_pb2.HealthResponse) -> ShardHealth:
 
 
 def decode_warmup(response: shard_pb2.WarmupResponse) -> WarmupResult:
-    return _record(WarmupResult, response)
+    return _record(WarmupResult, response, timings=_record(CostModel, response.timings))
 
 
 def decode_step(response: shard_pb2.StepResponse) -> StepResult:

@@ -1,5 +1,6 @@
 """Reads the tokenizer and the generation settings from a model's folder."""
 
+import hashlib
 import json
 import logging
 import os
@@ -41,6 +42,7 @@ class ModelText:
     grammars: GrammarCompiler | str  # or the reason why there are none
     default_sample: bool | None
     default_parameters: Mapping[str, float]
+    digest: str  # of the tokenizer, the chat template in force and the generation settings
 
 
 def hide_torch(config: RouterConfig) -> None:
@@ -61,17 +63,35 @@ def load_text(config: RouterConfig, offloader: Offloader) -> ModelText:
     generation = _read_json(path) if path.exists() else {}
     _warn_of_unapplied(generation)
     eos_token_ids = _eos_token_ids(config, generation, tokenizer)
+    sample = generation.get("do_sample")
+    parameters = {
+        key: generation[key]
+        for key in _SAMPLING_KEYS
+        if isinstance(generation.get(key), int | float)
+    }
     return ModelText(
         tokenizer=tokenizer,
         eos_token_ids=eos_token_ids,
         grammars=_load_grammars(config, tokenizer, eos_token_ids),
-        default_sample=generation.get("do_sample"),
-        default_parameters={
-            key: generation[key]
-            for key in _SAMPLING_KEYS
-            if isinstance(generation.get(key), int | float)
-        },
+        default_sample=sample,
+        default_parameters=parameters,
+        digest=_digest(tokenizer, [sorted(eos_token_ids), sample, parameters]),
     )
+
+
+def _digest(tokenizer: Tokenizer, generation_settings: object) -> str:
+    """Hashes what was loaded and not the files, so that it covers the flags that override them."""
+    pretrained = tokenizer.pretrained
+    settings = [
+        pretrained.chat_template,
+        pretrained.special_tokens_map,
+        pretrained.split_special_tokens,
+        pretrained.sanitize_control_tokens,
+        generation_settings,
+    ]
+    digest = hashlib.sha256(tokenizer.backend.to_str().encode())
+    digest.update(json.dumps(settings, sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 def _load_tokenizer(config: RouterConfig, offloader: Offloader) -> Tokenizer:

@@ -23,6 +23,8 @@ from shoal_shard.models.lora import LowRank, Target
 
 # Loading frees temporary copies of weights, which glibc returns to the system only on request.
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+# Tied tensors are compared this many elements at a time, to bound the memory that it takes.
+_COMPARED_ELEMENTS = 1 << 21
 
 
 class Stored(NamedTuple):
@@ -163,5 +165,13 @@ def _tie(parts: Parts, names: list[str], shape: tuple[int, int]) -> list[str]:
     If it has both and they differ, they are left untied, as in transformers.
     """
     present = [name for name in names if name in parts.checkpoint] or names[:1]
-    samples = [parts.checkpoint.read(name, shape, range(min(64, shape[0]))) for name in present]
-    return present[:1] if torch.equal(samples[0].float(), samples[-1].float()) else present
+    if len(present) == 1:
+        return present
+    # Every rank compares all the rows, and not just its own, so that they all decide alike.
+    rows, width = shape
+    step = max(1, _COMPARED_ELEMENTS // width)
+    for start in range(0, rows, step):
+        span = range(start, min(start + step, rows))
+        if not torch.equal(*(parts.checkpoint.read(name, shape, span).float() for name in present)):
+            return present
+    return present[:1]

@@ -1,9 +1,7 @@
 """Loads one rank's part of a model: natively if Shoal has it, or else through transformers."""
 
 import errno
-import hashlib
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,9 +13,11 @@ from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.models.architectures import find_architecture
 from shoal_shard.models.base import Model, Parts
 from shoal_shard.models.configs import one_line, read_config
+from shoal_shard.models.contents import config_values, stored_extents
 from shoal_shard.models.lora import Adapter
 from shoal_shard.models.rotary import RotaryTables
 from shoal_shard.models.weights.checkpoint import Checkpoint
+from shoal_shard.models.weights.digests import Digests
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SAVING_MEMORY = "use a smaller model, a 16-bit --dtype, --quantize int8, or more devices or hosts"
@@ -26,7 +26,7 @@ _SAVING_MEMORY = "use a smaller model, a 16-bit --dtype, --quantize int8, or mor
 class LoadedModel(NamedTuple):
     model: Model
     architecture: str
-    revision: str
+    contents: dict[str, str]  # see InfoResponse in shard.proto
     dtype: torch.dtype
     description: str  # for the log
 
@@ -53,21 +53,34 @@ def _load(shard: ShardConfig, group: RankGroup) -> LoadedModel:
     else:  # the launcher cannot check a config.json that leaves the count to transformers' default
         require_enough_heads(shard.model_id, text.num_attention_heads, group.size)
 
+    _require_one_backend(shard, group)
     checkpoint = Checkpoint(shard.model_path)
     adapters = [Adapter(name, folder) for name, folder in shard.lora_adapters.items()]
     dtype = choose_dtype(shard, group.hardware, _stored_dtype(config, checkpoint))
     _require_memory(shard, group, checkpoint, dtype)
-    backend = create_backend(shard, group, dtype)
-    parts = Parts(text, checkpoint, backend, RotaryTables(text, backend.device), adapters)
-    if native:
-        model, description = native(parts), f"{kind} on the {backend.name} back end"
-    else:
-        from shoal_shard.models.fallback import load_fallback  # slow to import
+    with Digests(stored_extents(shard, checkpoint, adapters, remote=remote), group) as digests:
+        backend = create_backend(shard, group, dtype)
+        parts = Parts(text, checkpoint, backend, RotaryTables(text, backend.device), adapters)
+        if native:
+            model, description = native(parts), f"{kind} on the {backend.name} back end"
+        else:
+            from shoal_shard.models.fallback import load_fallback  # slow to import
 
-        model, description = load_fallback(parts, config, remote=remote)
-    for adapter in adapters:
-        adapter.require_all_claimed()
-    return LoadedModel(model, kind, _revision(shard, checkpoint, adapters), dtype, description)
+            model, description = load_fallback(parts, config, remote=remote)
+        for adapter in adapters:
+            adapter.require_all_claimed()
+        contents = config_values(shard, adapters) | digests.result()
+    return LoadedModel(model, kind, contents, dtype, description)
+
+
+def _require_one_backend(shard: ShardConfig, group: RankGroup) -> None:
+    """The router would find this too late: back ends call different collectives as they load."""
+    names = group.share(shard.device if shard.backend == "auto" else shard.backend)
+    for rank, name in enumerate(names):
+        if name != names[0]:
+            raise StartupError(
+                f"the shards disagree: rank {rank} has --backend {name}, but rank 0 has {names[0]}"
+            )
 
 
 def _require_fallback_flags(shard: ShardConfig, group: RankGroup, kind: str) -> None:
@@ -115,19 +128,3 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, RuntimeError) and os.strerror(errno.ENOMEM) in str(error):
         return True
     return _is_out_of_memory(error.__cause__)
-
-
-def _revision(shard: ShardConfig, checkpoint: Checkpoint, adapters: Sequence[Adapter]) -> str:
-    """Identifies the weights, RoPE flags and adapters, so that mismatched shards are noticed."""
-
-    def digest(*pieces: bytes) -> str:
-        return hashlib.sha256(b"".join(pieces)).hexdigest()[:40]
-
-    config = shard.model_path / "config.json"
-    revision = shard.model_sha or digest(config.read_bytes(), checkpoint.digest())
-    if shard.rope_scaling or shard.rope_factor:
-        revision += f" with rope {shard.rope_scaling} x{shard.rope_factor}"
-    if adapters:
-        pieces = (x.config_path.read_bytes() + x.checkpoint.digest() for x in adapters)
-        revision += f" with adapters {digest(*pieces)[:12]}"
-    return revision

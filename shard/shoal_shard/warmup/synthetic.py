@@ -128,8 +128,8 @@ class SyntheticSteps:
             _use_everything(sequence, builder.step, biases=biases, drafts=drafts, mask=mask)
         self._run(builder)
 
-    def time_steps(self) -> tuple[float, float, float]:
-        """Measures WarmupResponse's step_seconds, token_seconds and position_seconds."""
+    def time_steps(self) -> shard_pb2.Timings:
+        """Measures what the scheduler needs to predict how long a step takes."""
         context = self._timed_context
         tokens = self._model.backend.hardware.timed_prefill_tokens
         tokens = max(1, min(tokens, self._limits.max_step_tokens, context // 2))
@@ -137,7 +137,11 @@ class SyntheticSteps:
         early = min(self._time(tokens) for _ in range(2))
         start = context - tokens if self._model.paged else 0
         late = self._time(tokens, start) if start else early
-        return single, early / tokens, max(0.0, late - early) / (tokens * max(1, start))
+        return shard_pb2.Timings(
+            step_seconds=single,
+            token_seconds=early / tokens,
+            position_seconds=max(0.0, late - early) / (tokens * max(1, start)),
+        )
 
     def _time(self, count: int, start: int = 0) -> float:
         builder = self._builder()

@@ -49,7 +49,7 @@ def _warm_up(
     runner.compile()
     backend.check_compiled(synthetic.step_of)
     synthetic.largest_step()
-    step_seconds, token_seconds, position_seconds = synthetic.time_steps()
+    timings = synthetic.time_steps()
     working = backend.hardware.working_memory(synthetic.worst_step)
 
     # Free the small cache, so that its memory counts as available for the real one.
@@ -71,9 +71,7 @@ def _warm_up(
         block_size=backend.block_size,
         num_blocks=blocks,
         backend=backend.name,
-        step_seconds=step_seconds,
-        token_seconds=token_seconds,
-        position_seconds=position_seconds,
+        timings=timings,
     )
 
 

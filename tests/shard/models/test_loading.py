@@ -189,15 +189,15 @@ def test_int8_experts_do_not_depend_on_the_batch(tmp_path):
     assert torch.equal(observe(driver, PROMPTS[:1])[0], observe(driver, PROMPTS[:2], chunk=7)[0])
 
 
-def test_the_revision_tells_folders_apart_by_their_content(folder, tmp_path):
+def test_folders_are_told_apart_by_their_content(folder, tmp_path):
     other = shutil.copytree(folder, tmp_path / "other")
-    assert load(other).revision == load(folder).revision
+    assert load(other).contents == load(folder).contents
     assert (
-        load(other, rope_scaling="linear").revision != load(other, rope_scaling="dynamic").revision
+        load(other, rope_scaling="linear").contents != load(other, rope_scaling="dynamic").contents
     )
     edit_tensors(other / "model.safetensors", {UP: torch.zeros(75, 60)})
-    assert load(other).revision != load(folder).revision
-    assert load(other, model_sha="abc").revision == "abc"
+    assert load(other).contents != load(folder).contents
+    assert load(other, model_sha="abc").contents == load(other).contents
 
 
 def test_a_native_model_imports_no_modelling_code(folder):

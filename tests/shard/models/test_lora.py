@@ -58,8 +58,8 @@ def test_a_pickled_adapter_loads(llama, folder, tmp_path):
 
 
 def test_shards_with_different_adapters_of_one_name_disagree(folder, adapter):
-    before = load(folder, lora_adapters={"a": adapter}).revision
+    before = load(folder, lora_adapters={"a": adapter}).contents
     edit_tensors(
         adapter / "adapter_model.safetensors", {f"{QUERY}.lora_A.weight": torch.ones(8, 60)}
     )
-    assert load(folder, lora_adapters={"a": adapter}).revision != before
+    assert load(folder, lora_adapters={"a": adapter}).contents != before

@@ -4,7 +4,7 @@ Every read checks the tensor's shape and dtype. A missing tensor is an error, an
 default value.
 """
 
-import hashlib
+import json
 import math
 import pickle
 import re
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from shoal_shard.config import StartupError
 from shoal_shard.models.configs import one_line, read_json
+from shoal_shard.models.weights.digests import Extent
 
 MODEL_FILES = (
     "model.safetensors",
@@ -30,7 +31,6 @@ MODEL_FILES = (
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 # Prefixes that transformers' and PEFT's wrapper classes add to tensor names. Look-ups ignore them.
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
-_DIGEST_SAMPLES, _SAMPLE_BYTES = 1024, 1024
 
 
 class TensorInfo(NamedTuple):
@@ -74,16 +74,15 @@ class Checkpoint:
                 counts[info.dtype] += math.prod(info.shape)
         return counts
 
-    def digest(self) -> bytes:
-        """A hash of 1 MB sampled across each file, which is enough to tell fine-tunes apart."""
-        digest = hashlib.sha256()
+    def extents(self) -> dict[str, Extent]:
+        """Where each tensor is stored, by a phrase that names it. A pickle is a single extent."""
+        extents: dict[str, Extent] = {}
         for path in self._files:
-            size = path.stat().st_size
-            with path.open("rb", buffering=0) as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _DIGEST_SAMPLES)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        return digest.digest()
+            if path.suffix == ".safetensors":
+                extents.update(_tensor_extents(path))
+            else:
+                extents[f"file {path.name}"] = Extent.whole(path)
+        return extents
 
     def read(self, name: str, shape: tuple[int, ...], *parts: range) -> Tensor:
         """Reads a tensor that must have `shape`, sliced by `parts` in its leading dimensions.
@@ -164,6 +163,17 @@ def _indexed_files(index: Path) -> list[Path]:
         if not path.exists():
             raise StartupError(f"{path} is missing, though {index.name} lists it")
     return files
+
+
+def _tensor_extents(path: Path) -> Iterator[tuple[str, Extent]]:
+    """For a safetensors file that `_scan` has accepted. The library does not give out offsets."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        start, stop = (data_start + offset for offset in entry["data_offsets"])
+        yield f"tensor {bare(name)}", Extent(path, start, stop, f"{entry['dtype']}{entry['shape']}")
 
 
 def _require_float(info: TensorInfo) -> None:
