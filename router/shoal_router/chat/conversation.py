@@ -52,6 +52,9 @@ class Chat:
     parallel_tool_calls: bool | None = None  # None: if the model was trained for it
     tool_prompt: str | None = None
     truncate: int | None = None
+    # None leaves each to the template. `template_variables` override both.
+    reasoning_effort: str | None = None
+    thinking: bool | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -1,14 +1,17 @@
 """From a chat to the prompt and grammar of a request."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from shoal_router.chat.conversation import Chat
+from shoal_router.chat.parser import Parser
+from shoal_router.chat.parts import Reply
 from shoal_router.chat.reply import ReplyParser
 from shoal_router.chat.template import ChatTemplate
 from shoal_router.chat.tools import ToolUse, tool_use
 from shoal_router.errors import Refused, ToolError
 from shoal_router.offload import OffloadedTask
-from shoal_router.request import Request
+from shoal_router.request import Event, Request
 from shoal_router.text.tokenizer import Tokenizer
 
 _ALWAYS_KEPT = ("system", "developer")
@@ -37,6 +40,20 @@ class ChatPrompt:
             truncate=None,
             grammar=grammar,
         )
+
+    @property
+    def may_call(self) -> bool:
+        """Whether the reply may have tool calls."""
+        return self.tool_use is not None
+
+    def parser(self) -> Parser:
+        """A new parser, for one choice."""
+        return Parser(self.tool_use)
+
+    def parse(self, events: Iterable[Event]) -> Reply:
+        """Blocks, for a time that grows with the reply."""
+        parser = self.parser()
+        return Reply.join(part for event in events for part in parser.feed(event))
 
     def reply_parser(self) -> ReplyParser:
         return ReplyParser(self.tool_use)

@@ -69,7 +69,7 @@ class ChatTemplate:
         if not shows.developer_role:
             messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
         tools = use.tools if use and shows.tools else ()
-        options = {**chat.template_variables, **_ending(chat.messages)}
+        options = {**_switches(chat), **chat.template_variables, **_ending(chat.messages)}
         text = self._apply(messages, tools, tokenize=False, **options)
         if not self._tokenizer.sanitize_control_tokens:
             return text, None
@@ -123,6 +123,17 @@ _PROBE_SCHEMA = {
     "properties": {"key": {"type": "string", "description": "What to look up."}},
     "required": ["key"],
 }
+
+
+def _switches(chat: Chat) -> dict[str, object]:
+    """The reasoning settings, under the names that templates know them by."""
+    effort, thinking = chat.reasoning_effort, chat.thinking
+    if thinking is None and effort is not None:
+        thinking = effort != "none"
+    switches: dict[str, object] = {} if effort is None else {"reasoning_effort": effort}
+    if thinking is not None:
+        switches |= {"enable_thinking": thinking, "thinking": thinking}
+    return switches
 
 
 def _ending(messages: Sequence[Message]) -> dict[str, bool]:
