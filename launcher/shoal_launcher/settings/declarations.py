@@ -179,10 +179,10 @@ class RequestSettings:
     max_best_of: Annotated[int, Flag(ROUTER, POSITIVE, "The largest best_of.")] = 2
     max_stop_sequences: Annotated[int, Flag(
         ROUTER, COUNT, "The most stop strings in one request.",
-    )] = 4
+    )] = 16
     max_top_n_tokens: Annotated[int, Flag(
         ROUTER, COUNT, "The largest top_n_tokens or top_logprobs.",
-    )] = 5
+    )] = 20
     max_client_batch_size: Annotated[int, Flag(
         ROUTER, POSITIVE, "The most prompts in one call.",
     )] = 4096
