@@ -8,18 +8,21 @@ ones cannot crowd them out. A call that is larger than a bound by itself is stil
 from shoal_router.capacity import Capacity
 
 MB = 2**20
-_SMALL_CALL_BYTES = 1 * MB
+UPLOADS_BYTES = 48 * MB
+SMALL_CALLS_BYTES = 64 * MB
+LARGE_CALLS_BYTES = 160 * MB
+_LARGEST_SMALL_CALL = 1 * MB
 _FULL = "the server is busy reading other requests: try again later"
 
 
 class Intake:
     def __init__(self) -> None:
-        self.uploads = Capacity(48 * MB, _FULL)  # long HTTP bodies that are still arriving
-        self._small_calls = Capacity(64 * MB, _FULL)
-        self._large_calls = Capacity(160 * MB, _FULL)
+        self.uploads = Capacity(UPLOADS_BYTES, _FULL)  # long HTTP bodies that are still arriving
+        self._small_calls = Capacity(SMALL_CALLS_BYTES, _FULL)
+        self._large_calls = Capacity(LARGE_CALLS_BYTES, _FULL)
 
     def capacity_for(self, memory: int) -> Capacity:
-        return self._small_calls if memory <= _SMALL_CALL_BYTES else self._large_calls
+        return self._small_calls if memory <= _LARGEST_SMALL_CALL else self._large_calls
 
 
 class Charge:

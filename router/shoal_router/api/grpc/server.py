@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from shoal_proto import generation_pb2, generation_pb2_grpc
 from shoal_router.api.grpc.servicer import GenerationServicer
+from shoal_router.api.http.descriptors import descriptor_limit
 from shoal_router.api.ports import Port
 from shoal_router.api.service import Service
 
@@ -63,6 +64,8 @@ async def serving_grpc(service: Service, port: Port, flush_seconds: int) -> Asyn
             # Beyond these limits gRPC cancels calls itself, before Shoal can tell them why.
             ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
+            # gRPC cannot be made to close idle connections, so it leaves HTTP half the descriptors.
+            ("grpc.max_allowed_incoming_connections", descriptor_limit() // 2),
             # A client may ping as often as it likes, with or without a call open.
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.max_ping_strikes", 0),

@@ -1,11 +1,20 @@
-"""One HTTP connection, which is closed once it has gone too long without a request."""
+"""One HTTP connection. It is closed when it has been idle too long, or descriptors run short."""
 
 import asyncio
+from functools import partial
+from typing import Any
 
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from shoal_router.api.http.descriptors import DescriptorReserve, Room
+from shoal_router.api.http.errors import error_response
+from shoal_router.errors import Unavailable
 
 # Longer than load balancers keep an idle connection (commonly 60 s), so that they close it first.
 IDLE_SECONDS = 75
+_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
 class HttpConnection(H11Protocol):
@@ -17,27 +26,65 @@ class HttpConnection(H11Protocol):
 
     _idle_timer: asyncio.TimerHandle
 
+    def __init__(self, *args: Any, reserve: DescriptorReserve, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._reserve = reserve
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_idle_timer()
+        room = self._reserve.make_room(transport.get_extra_info("socket").fileno())
+        if room is not Room.AMPLE:
+            self.app: ASGIApp = partial(_answer_once, self.app, room)
+        self._become_idle()
+
+    def handle_events(self) -> None:
+        super().handle_events()
+        if not self._is_idle:
+            self._reserve.mark_not_idle(self._give_way)
 
     def on_response_complete(self) -> None:
         self._idle_timer.cancel()
         if not self.transport.is_closing():
-            self._start_idle_timer()
+            self._become_idle()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle_timer.cancel()
+        self._reserve.mark_not_idle(self._give_way)
         super().connection_lost(exc)
 
     def _should_upgrade(self) -> bool:
         """Answers an offer to upgrade in HTTP/1.1, without the warning that uvicorn would log."""
         return False
 
-    def _start_idle_timer(self) -> None:
+    @property
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _become_idle(self) -> None:
         self._idle_timer = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)
+        self._reserve.mark_idle(self._give_way)
 
     def _close_if_idle(self) -> None:
-        if self.cycle is None or self.cycle.response_complete:
+        if self._is_idle:
             self.transport.close()
+
+    def _give_way(self) -> None:
+        """A client expects a connection that it has used to close, but not a new one."""
+        if self.cycle is None and not self.transport.is_closing():
+            self.transport.write(_UNAVAILABLE)
+        self.transport.close()
+
+
+async def _answer_once(
+    app: ASGIApp, room: Room, scope: Scope, receive: Receive, send: Send
+) -> None:
+    async def send_and_close(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+        await send(message)
+
+    if room is Room.NONE and scope["method"] == "POST":
+        error = Unavailable("the server has no room for another connection: try again later")
+        app = error_response(Request(scope), error)
+    await app(scope, receive, send_and_close)

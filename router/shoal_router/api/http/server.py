@@ -5,11 +5,13 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import uvicorn
 
 from shoal_router.api.http.app import create_app
 from shoal_router.api.http.connection import IDLE_SECONDS, HttpConnection
+from shoal_router.api.http.descriptors import DescriptorReserve
 from shoal_router.api.ports import Port
 from shoal_router.api.service import Service
 
@@ -35,7 +37,7 @@ class _EmbeddedServer(uvicorn.Server):
 async def serving_http(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
     config = uvicorn.Config(
         create_app(service),
-        http=HttpConnection,
+        http=partial(HttpConnection, reserve=DescriptorReserve()),  # type: ignore[arg-type]
         h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         ws="none",
         lifespan="off",
