@@ -61,11 +61,7 @@ class Engine:
         self._text = started.text
         self.offloader = offloader
         compiler = started.text.grammars
-        self._grammars = (
-            compiler
-            if isinstance(compiler, str)
-            else Grammars(compiler, info, config.validation_workers)
-        )
+        self._grammars = compiler if isinstance(compiler, str) else Grammars(compiler, info)
         parameters = started.group.infos[0].parameters
         self._validator = Validator(config, info, parameters, started.text, self._grammars)
         self._slots = RequestSlots(config.max_concurrent_requests)

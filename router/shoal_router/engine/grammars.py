@@ -48,10 +48,10 @@ class _Check:
 class _Tier:
     """The threads and the trial process for grammars up to one cost."""
 
-    def __init__(self, name: str, cpu_seconds: float, compiling_threads: int) -> None:
+    def __init__(self, name: str, cpu_seconds: float) -> None:
         self.trials = TrialRunner(cpu_seconds)
-        self.checking = _pool_with_large_stacks(1, f"check-{name}-grammar")
-        self.compiling = _pool_with_large_stacks(compiling_threads, f"compile-{name}-grammar")
+        self.checking = _thread_with_large_stack(f"check-{name}-grammar")
+        self.compiling = _thread_with_large_stack(f"compile-{name}-grammar")
 
     def close(self) -> None:
         for pool in (self.checking, self.compiling):
@@ -60,11 +60,11 @@ class _Tier:
 
 
 class Grammars:
-    def __init__(self, compiler: GrammarCompiler, info: EngineInfo, threads: int) -> None:
+    def __init__(self, compiler: GrammarCompiler, info: EngineInfo) -> None:
         self._compiler = compiler
         self._info = info
-        self._cheap = _Tier("cheap", CHEAP_SECONDS, threads)
-        self._costly = _Tier("costly", MAX_COMPILE_SECONDS, 1)
+        self._cheap = _Tier("cheap", CHEAP_SECONDS)
+        self._costly = _Tier("costly", MAX_COMPILE_SECONDS)
         # A checked grammar or the reason for its refusal, least recently used first.
         self._verdicts: OrderedDict[Grammar, CheckedGrammar | str] = OrderedDict()
         self._remembered_characters = 0
@@ -155,15 +155,12 @@ class Grammars:
             self._remembered_characters -= len(forgotten.source) + _ENTRY_CHARACTERS
 
 
-def _pool_with_large_stacks(count: int, name: str) -> ThreadPoolExecutor:
-    pool = ThreadPoolExecutor(count, thread_name_prefix=name)
-    # The pool starts a thread only when the others are busy, so keep them busy until all exist.
-    started = threading.Event()
+def _thread_with_large_stack(name: str) -> ThreadPoolExecutor:
+    """One thread, so that the choices of a request are compiled, and so start, in their order."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix=name)
     usual = threading.stack_size(_STACK_BYTES)
     try:
-        for _ in range(count):
-            pool.submit(started.wait)
+        thread.submit(int)  # the first job starts the thread
     finally:
         threading.stack_size(usual)
-        started.set()
-    return pool
+    return thread

@@ -259,7 +259,7 @@ async def test_a_connection_is_not_idle_while_its_request_runs(monkeypatch):
 @on_loop
 async def test_a_client_that_never_takes_its_answer_is_cut_off(monkeypatch):
     monkeypatch.setattr("shoal_router.api.ports.UNACKNOWLEDGED_SECONDS", 1)
-    body = b'{"inputs": "%b"}' % (b"a" * 50_000)
+    body = b'{"inputs": "%b"}' % (b"a" * 500_000)  # its listing is more than the sockets can buffer
     head = b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\n"
     async with router() as served:
         reader, writer = await asyncio.open_connection(*served.http_address.split(":"))

@@ -1,0 +1,102 @@
+"""One request's grammar harms no other request."""
+
+import asyncio
+import threading
+
+import psutil
+import pytest
+from llguidance import LLParserLimits
+
+from shoal_router.errors import GenerationFailed, Overloaded, Unavailable
+from shoal_router.request import Grammar
+from shoal_router.text import grammar, grammar_trial
+from tests.loops import on_loop
+from tests.router.pretend_shard import PretendShard, pretend_engine
+from tests.router.support import begin, generate, ids_of, metric, prepare, text_of, until
+
+
+def regex(pattern):
+    return {"grammar": Grammar("regex", pattern)}
+
+
+@pytest.fixture
+def held_trials(monkeypatch):
+    """Trials of grammars with "slow" in them fail the cheap limit, and then wait for this event."""
+    gate, is_affordable = threading.Event(), grammar_trial.TrialRunner.is_affordable
+
+    def held(runner, source):
+        if "slow" not in source:
+            return is_affordable(runner, source)
+        return runner._cpu_seconds > 1 and gate.wait(30)
+
+    monkeypatch.setattr(grammar_trial.TrialRunner, "is_affordable", held)
+    yield gate
+    gate.set()
+
+
+@pytest.mark.parametrize("speculate", [0, 4])
+@on_loop
+async def test_a_request_that_exhausts_its_lexer_fails_alone(monkeypatch, speculate):
+    def few_states(**options):  # which a byte tokenizer reaches in a moment
+        return LLParserLimits(max_lexer_states=150, **options)
+
+    monkeypatch.setattr(grammar, "LLParserLimits", few_states)
+    words = regex(r"([a-z]+ ?){1,200}")
+    shard = PretendShard(lambda row, *_: 67 + len(row.output) % 3)
+    async with pretend_engine(shard, speculate=speculate) as engine:
+        before = ids_of(await generate(engine, **words))
+        for _ in range(2):
+            with pytest.raises(GenerationFailed, match="lexer"):
+                await generate(engine, max_new_tokens=400, **words)
+            assert ids_of(await generate(engine, **words)) == before
+
+
+@on_loop
+async def test_known_and_cheap_grammars_pass_a_queue_of_costly_ones(held_trials):
+    async with pretend_engine(max_concurrent_requests=4) as engine:
+        await prepare(engine, **regex("known"))
+        queue = [asyncio.create_task(prepare(engine, **regex(f"slow{n}"))) for n in range(3)]
+        assert text_of(await generate(engine, **regex("cheap"))) == "cheap"
+
+        queue += [asyncio.create_task(prepare(engine, **regex("slow3"))) for _ in range(2)]
+        await asyncio.sleep(0)
+        assert text_of(await generate(engine, **regex("known"))) == "known"
+        with pytest.raises(Overloaded, match="4 new grammars"):
+            await prepare(engine, **regex("another"))
+
+        for abandoned in (queue.pop(1), queue.pop()):  # the second shares its check
+            abandoned.cancel()
+            await asyncio.wait([abandoned])
+        assert await prepare(engine, **regex("another"))
+        held_trials.set()
+        assert all(each.grammar for each in await asyncio.gather(*queue))
+
+
+@on_loop
+async def test_a_request_cancelled_while_its_grammar_compiles_frees_its_slot():
+    shard = PretendShard()
+    async with pretend_engine(shard) as engine:
+        (await begin(engine, **regex("abc"))).close()
+        assert metric(engine, "shoal_requests_open") == 0
+        assert text_of(await generate(engine, **regex("abc"))) == "abc"
+        assert len(shard.sequences) == 1
+
+
+@on_loop
+async def test_a_trial_that_cannot_run_is_logged_and_tried_again(monkeypatch, caplog):
+    def no_descriptors(*_, **__):
+        raise OSError(24, "Too many open files")
+
+    async with pretend_engine() as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(grammar_trial.subprocess, "Popen", no_descriptors)
+            with pytest.raises(Unavailable, match="Too many open files"):
+                await prepare(engine, **regex("abc"))
+        assert "Too many open files" in caplog.text
+        assert await prepare(engine, **regex("abc"))
+
+        children = psutil.Process().children()
+        [helper] = [each for each in children if grammar_trial.__name__ in each.cmdline()]
+        helper.kill()
+        await until(lambda: helper.status() == psutil.STATUS_ZOMBIE)
+        assert await prepare(engine, **regex("def"))
