@@ -1,20 +1,19 @@
-"""Ten times the connections, ten times the prompt, and input that is too large or too deep.
+"""Floods of connections, long prompts, oversized input, and what a heavy client does to others.
 
-    python -m benchmarks.overload [connections] [prompt] [input]
+    python -m benchmarks.overload [CHECK]...
 
-Runs on Linux, with the default model and flags. Exits non-zero if a target is missed.
+Runs on Linux, with default flags. Exits non-zero if a target is missed.
 """
 
 import asyncio
 import json
 import random
-import re
 import resource
 import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -24,6 +23,8 @@ import httpx
 from huggingface_hub import hf_hub_download
 
 from benchmarks.overload_inputs import MB, hostile_requests
+from benchmarks.overload_loads import DISTILGPT2, LOADS
+from benchmarks.overload_neighbours import memory, neighbours, reset_peak_memory
 from shoal import AsyncClient, Client, OverloadedError
 from tests.e2e.harness import SMOLLM, Command, serve, wait_until
 
@@ -126,17 +127,13 @@ def long_prompt(server: Command) -> Iterator[tuple[bool, str]]:
     )
 
 
-def memory(pid: int, field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
 def hostile_input(server: Command) -> Iterator[tuple[bool, str]]:
     router = server.router_pid
     cap = memory(router, "VmData") + MEMORY_CAP_MB * MB
     resource.prlimit(router, resource.RLIMIT_DATA, (cap, cap))
     idle = memory(router, "VmRSS")
     for name, send in hostile_requests(server).items():
-        Path(f"/proc/{router}/clear_refs").write_text("5")  # resets the peak, VmHWM
+        reset_peak_memory(router)
         began = time.monotonic()
         try:
             status = send()
@@ -152,21 +149,32 @@ def hostile_input(server: Command) -> Iterator[tuple[bool, str]]:
 CHECKS = {"connections": many_connections, "prompt": long_prompt, "input": hostile_input}
 
 
-@click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(CHECKS)))
-def main(names: tuple[str, ...]) -> None:
-    missed = 0
+def run_checks(model: str, names: Sequence[str]) -> Iterator[tuple[bool, str]]:
+    loads = [name for name in names if name in LOADS and LOADS[name].model == model]
+    checks = [partial(neighbours, keys=loads)] if loads else []
+    checks += [CHECKS[name] for name in names if name in CHECKS and model == SMOLLM]
+    if not checks:
+        return
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (USUAL_DESCRIPTOR_LIMIT, most))  # for the server
-    with serve("--model-id", SMOLLM) as server:
+    with serve("--model-id", model) as server:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        for name in names or CHECKS:
-            for met, report in CHECKS[name](server):
-                print(f"{'ok    ' if met else 'MISSED'} {report}", flush=True)
-                missed += not met
+        ask = partial(server.generate, "The capital of France is", max_new_tokens=4)
+        expected = ask()
+        for check in checks:
+            yield from check(server)
             wait_until(lambda: not server.metric("shoal_requests_open"))
-            answer = server.generate("The capital of France is", max_new_tokens=4)
-            assert "Paris" in answer["generated_text"], answer
+            assert ask() == expected
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice([*LOADS, *CHECKS]))
+def main(names: tuple[str, ...]) -> None:
+    missed = 0
+    for model in (DISTILGPT2, SMOLLM):
+        for met, report in run_checks(model, names or [*LOADS, *CHECKS]):
+            print(f"{'ok    ' if met else 'MISSED'} {report}", flush=True)
+            missed += not met
     sys.exit(bool(missed))
 
 
