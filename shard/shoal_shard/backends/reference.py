@@ -35,7 +35,7 @@ class ReferenceBackend(Backend):
     def embed(self, ids: Tensor, table: Matrix, first_id: int = 0, scale: float = 1.0) -> Tensor:
         index = ids - first_id
         nearest = index.clamp(0, table.outputs - 1)
-        return table.data[nearest] * (index == nearest)[:, None] * scale
+        return table.data[nearest].masked_fill_((index != nearest)[:, None], 0) * scale
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, matrix.data, matrix.bias)
@@ -76,6 +76,11 @@ class ReferenceBackend(Backend):
         q, k, v = (x.unflatten(1, (-1, spec.head_size)) for x in (q, k, v))
         if spec.rotary is not None:
             q, k = (_rotate(x, spec.rotary[batch.positions]) for x in (q, k))
+        # A masked position gets a weight of 0, but 0 times NaN is NaN. So a value that is not
+        # finite would spoil the earlier positions of its chunk, which other sequences may share.
+        # It is cached as zeros under a NaN key, which reaches just the queries that attend to it.
+        broken = ~v.isfinite().all(-1, keepdim=True)
+        k, v = k.masked_fill(broken, math.nan), v.masked_fill(broken, 0)
         real = batch.slots >= 0
         cache.keys.flatten(0, 1)[batch.slots[real]] = k[real]
         cache.values.flatten(0, 1)[batch.slots[real]] = v[real]

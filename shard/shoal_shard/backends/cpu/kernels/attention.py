@@ -95,6 +95,13 @@ def write_cache(address: int, task: int, rows: int, _sequences: int, scratch: in
         for head in range(op.kv_heads):
             page, offset = slot // BLOCK * op.kv_heads + head, slot % BLOCK
             _rotate(op, row(op.k, token) + head * op.head_size, op.positions[token], 1.0, key)
+            value = as_floats(op.values + (page * BLOCK + offset) * op.padded_size * op.item_size)
+            if not _narrow(op, row(op.v, token) + head * op.head_size, value):
+                # As in the reference, a value that is not finite is cached as zeros under a NaN
+                # key, so that it cannot reach the queries for which it is masked.
+                for i in range(op.padded_size * op.item_size // 4):
+                    value[i] = 0.0
+                key[0] = math.nan
             _narrow(op, key, key)
             first = page * op.head_size * BLOCK + offset
             for i in range(op.head_size):
@@ -102,19 +109,24 @@ def write_cache(address: int, task: int, rows: int, _sequences: int, scratch: in
                     as_shorts(op.keys)[first + i * BLOCK] = as_shorts(key)[i]
                 else:
                     as_floats(op.keys)[first + i * BLOCK] = key[i]
-            value = op.values + (page * BLOCK + offset) * op.padded_size * op.item_size
-            _narrow(op, row(op.v, token) + head * op.head_size, as_floats(value))
 
 
 @jit
-def _narrow(op: Attention, head: Floats, out: Floats) -> None:
-    """Converts one head to the cache's dtype, clamping it to float16's range if need be."""
+def _narrow(op: Attention, head: Floats, out: Floats) -> bool:
+    """Converts one head to the cache's dtype, clamping it to float16's range if need be.
+
+    Returns whether the result is finite.
+    """
+    zeros = splat(0.0)  # unless an infinity or a NaN is multiplied by 0
     for i in range(0, op.head_size, WIDTH):
         lanes = load(head + i, op.head_size - i, 0.0)
         if op.item_size == 2:
-            store_float16(as_shorts(out) + i, minimum(maximum(lanes, -_FLOAT16_MAX), _FLOAT16_MAX))
+            lanes = minimum(maximum(lanes, -_FLOAT16_MAX), _FLOAT16_MAX)
+            store_float16(as_shorts(out) + i, lanes)
         else:
             store(out + i, WIDTH, lanes)
+        zeros = zeros + lanes * 0.0
+    return bool(total(zeros) == 0)
 
 
 @jit

@@ -79,6 +79,10 @@ def _rotate_and_cache(
         cached = (heads < KV_HEADS) & (columns < SIZE)
         key = _rotated(k + token * k_stride + cells, cached, columns, rotary, position, HALF)
         value = tl.load(v + token * v_stride + cells, cached, 0.0)
+        # As in the reference, a value that is not finite is cached as zeros under a NaN key.
+        finite = tl.abs(value.to(tl.float32)) < float("inf")
+        broken = tl.min(finite.to(tl.int32), 1)[:, None] == 0
+        key, value = tl.where(broken, float("nan"), key), tl.where(broken, 0.0, value)
         tl.store(keys + slot * (KV_HEADS * SIZE) + cells, key, cached)
         tl.store(values + slot * (KV_HEADS * SIZE) + cells, value, cached)
 
