@@ -201,7 +201,6 @@ def test_kernels_compile_with_nowhere_to_keep_them(tmp_path, monkeypatch, caplog
 
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    monkeypatch.setattr(compiler, "_cache_directory", compiler._cache_directory.__wrapped__)
     assert compiler.compile_function(nothing, "void(int64)").address
     assert "set XDG_CACHE_HOME" in caplog.text
     assert not list(Path(__file__).parent.rglob("*.nbi"))

@@ -1,19 +1,15 @@
-"""Sets Numba up for kernels: detects the CPU's SIMD features, and caches compiled code on disk."""
+"""Sets Numba up for kernels: detects the CPU's SIMD features, and compiles functions."""
 
-import hashlib
-import logging
-import os
-import tempfile
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import extending
-from numba.core import codegen
+from numba.core import codegen, sigutils
+from numba.core.ccallback import CFunc
 
-logger = logging.getLogger(__name__)
+from shoal_shard.backends.cpu.kernel_cache import KernelCache
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -46,31 +42,8 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def compile_function(function: Callable[..., None], signature: Any) -> Any:
     """Machine code for `function`, from the disk cache if it is there."""
-    directory = _cache_directory()
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory or "")
-    try:
-        return numba.cfunc(signature, cache=directory is not None, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = previous
-
-
-@cache
-def _cache_directory() -> Path | None:
-    # Numba invalidates its cache when a function's own file changes, but not when a file that it
-    # calls into does. So the directory is named after a hash of this whole folder.
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    directory = Path(home, "shoal", "kernels", digest.hexdigest()[:16])
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory).close()
-    except OSError as error:
-        logger.warning(
-            "Kernels compile at every start, since %s cannot be written (%s): set XDG_CACHE_HOME",
-            directory,
-            error.strerror,
-        )
-        return None
-    return directory
+    types = sigutils.normalize_signature(signature)
+    kernel: Any = CFunc(function, types, locals={}, options=_OPTIONS)
+    kernel._cache = KernelCache(function)  # numba.cfunc does the same with Numba's own cache
+    kernel.compile()
+    return kernel
