@@ -78,11 +78,15 @@ LOADS = {
         name="24 calls to /tokenize of 2 MB",
         heavy=lambda: _long_texts("/tokenize", 24),
         statuses=_MAY_BE_FULL,
+        seconds=25,
+        cut_off=True,
     ),
     "truncate": Load(
         name="64 prompts of 2 MB with truncate",
         heavy=lambda: _long_texts("/generate", 64, truncate=32, max_new_tokens=1),
         statuses=_MAY_BE_FULL,
+        seconds=15,
+        cut_off=True,
     ),
     "regexes": Load(
         name="140 requests with different regexes",

@@ -24,6 +24,7 @@ from tests.e2e.harness import Command, wait_until
 MOST_MEMORY_MB = 400  # over idle
 MOST_HEALTH_SECONDS = 0.2
 MOST_SLOWDOWN = 2
+_UNLOADED_SECONDS = 5
 
 _STREAM = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 200, "ignore_eos": True}}
 # 2 KB, with a grammar. After the first time, its grammar is known and its prompt is cached.
@@ -80,11 +81,12 @@ async def _send_load(url: str, key: str, heavy: bool, begun: Callable[[], None])
 
     posts = _encode(make())
     begun()
-    end = time.monotonic() + load.seconds
+    seconds = load.seconds if posts else _UNLOADED_SECONDS
+    end = time.monotonic() + seconds
     with suppress(TimeoutError):
         async with (
             _session(url) as session,
-            asyncio.timeout(load.seconds if load.cut_off else None),
+            asyncio.timeout(seconds if load.cut_off else None),
         ):
             while True:
                 await asyncio.gather(*(post(*each) for each in posts), asyncio.sleep(0.05))

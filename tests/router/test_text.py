@@ -187,7 +187,7 @@ def test_bos_is_never_doubled_and_survives_truncation(kinds):
     ids = asyncio.run(tokenizer.encode("the cat then"))
     assert ids[0] == 1 != ids[1]
     assert asyncio.run(tokenizer.encode("<s>the cat then")) == ids
-    assert [span.id for span in listed(tokenizer.spans("<s>the cat then"))] == ids
+    assert [span["id"] for span in listed(tokenizer.spans("<s>the cat then"))] == ids
     assert tokenizer.truncate(ids, 3) == [1, *ids[-2:]]
     assert tokenizer.truncate(ids, 1) == [1]
     assert tokenizer.truncate(ids[1:], 3) == ids[-3:]
@@ -197,8 +197,10 @@ def test_bos_is_never_doubled_and_survives_truncation(kinds):
 def test_spans_are_in_bytes(kinds):
     text = "é the 😀 cat"
     spans = listed(kinds["byte_level"].spans(text))
-    assert spans[-1].stop == len(text.encode())
-    assert all(text.encode()[span.start : span.stop].decode() == span.text for span in spans)
+    assert spans[-1]["stop"] == len(text.encode())
+    assert all(
+        text.encode()[span["start"] : span["stop"]].decode() == span["text"] for span in spans
+    )
 
 
 def test_a_chats_own_ids_are_listed_in_place_of_its_texts(load, tmp_path):
@@ -206,8 +208,8 @@ def test_a_chats_own_ids_are_listed_in_place_of_its_texts(load, tmp_path):
     tokenizer, text = load(tmp_path).tokenizer, "é<|im_end|>"
     ids = [each for character in text for each in tokenizer.backend.encode(character).ids]
     spans = listed(tokenizer.chat_spans(text, ids))
-    assert [span.id for span in spans] == ids
-    assert "".join(text.encode()[span.start : span.stop].decode() for span in spans) == text
+    assert [span["id"] for span in spans] == ids
+    assert "".join(text.encode()[span["start"] : span["stop"]].decode() for span in spans) == text
 
 
 def test_long_text_is_tokenised_off_the_loop(kinds, monkeypatch):

@@ -179,13 +179,13 @@ def test_defaults_that_would_be_refused_are_dropped(caplog):
 @on_loop
 async def test_a_prompt_that_is_far_too_long_is_never_tokenised_whole(monkeypatch):
     async with pretend_engine() as engine:
-        encode, sizes = windows._encode, []
+        encode, sizes = windows._Window, []
 
         def counting(backend, text, start, length):
             sizes.append(length)
             return encode(backend, text, start, length)
 
-        monkeypatch.setattr(windows, "_encode", counting)
+        monkeypatch.setattr(windows, "_Window", counting)
         with pytest.raises(InvalidRequest, match=r"1000000 characters.*limit is 8191 tokens"):
             await prepare(engine, "a" * 1_000_000)
         assert 0 < sum(sizes) < 100_000

@@ -79,12 +79,12 @@ def test_ids_offsets_and_truncation_equal_the_whole_texts(tokenizer):
         text, special = "x" + awkward_text(rng), rng.random() < 0.5
         whole = tokenizer.backend.encode(text, add_special_tokens=special)
         spans = listed(tokenizer.spans(text, add_special_tokens=special))
-        assert [(span.id, span.text) for span in spans] == [
+        assert [(span["id"], span["text"]) for span in spans] == [
             (token_id, text[start:stop])
             for token_id, (start, stop) in zip(whole.ids, whole.offsets, strict=True)
         ]
         starts = [len(text[:start].encode()) for start, _ in whole.offsets]
-        assert [span.start for span in spans] == starts
+        assert [span["start"] for span in spans] == starts
         keep = rng.choice([1, 7, 300])
         kept = asyncio.run(tokenizer.encode(text, add_special_tokens=special, keep=keep))
         assert kept == tokenizer.truncate(whole.ids, keep)

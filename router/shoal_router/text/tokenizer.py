@@ -1,10 +1,12 @@
 """The model's tokenizer, kept from blocking the event loop or taking much memory."""
 
-from collections.abc import AsyncIterator, Iterator
-from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import TYPE_CHECKING, TypeVar
 
 from tokenizers.decoders import DecodeStream
+from typing_extensions import TypedDict
 
 from shoal_router.errors import InvalidRequest
 from shoal_router.offload import Offloader
@@ -18,10 +20,12 @@ T = TypeVar("T")
 _SPANS_IN_A_PIECE = 4096
 
 
-class TokenSpan(NamedTuple):
+class TokenSpan(TypedDict):
+    """`start` and `stop` are offsets into the text's UTF-8 bytes."""
+
     id: int
     text: str
-    start: int  # offsets into the text's UTF-8 bytes
+    start: int
     stop: int
 
 
@@ -84,10 +88,10 @@ class Tokenizer:
         ids = []
         async for piece in self._offloaded(self._pieces(text, add_special_tokens), len(text)):
             ids += piece.ids
-            left = len(text) - (piece.offsets[-1][1] if piece.offsets else 0)
+            left = len(text) - piece.origin
             if keep is not None:
                 ids = self.truncate(ids, keep)
-            elif give_up_after and len(ids) > give_up_after and left > 2 * WINDOW_CHARACTERS:
+            elif give_up_after and len(ids) > give_up_after and left > 3 * WINDOW_CHARACTERS:
                 raise TooManyTokens(len(ids))
         return ids
 
@@ -140,17 +144,18 @@ class Tokenizer:
             yield Piece(self._added_after, [(0, 0)] * len(self._added_after))
 
     def _spans(self, text: str, add_special_tokens: bool) -> Iterator[list[TokenSpan]]:
-        position = byte = 0  # one place in the text, in characters and in bytes
-        for ids, offsets in self._pieces(text, add_special_tokens):
-            spans = []
-            for token_id, (start, stop) in zip(ids, offsets, strict=True):
-                if start >= position:
-                    byte += len(text[position:start].encode())
-                else:
-                    byte -= len(text[start:position].encode())
-                position, covered = start, text[start:stop]
-                spans.append(TokenSpan(token_id, covered, byte, byte + len(covered.encode())))
-            yield spans
+        origin = origin_byte = 0  # one place in the text, in characters and in bytes
+        for piece in self._pieces(text, add_special_tokens):
+            if piece.origin < origin:  # a special token after the text has the offsets (0, 0)
+                origin = origin_byte = 0
+            origin_byte += len(text[origin : piece.origin].encode())
+            origin = piece.origin
+            part = text[origin : origin + max(map(itemgetter(1), piece.offsets), default=0)]
+            byte = _byte_offsets(part, origin_byte)
+            yield [
+                {"id": token_id, "text": part[start:stop], "start": byte[start], "stop": byte[stop]}
+                for token_id, (start, stop) in zip(piece.ids, piece.offsets, strict=True)
+            ]
 
     def _spans_of_ids(self, ids: list[int]) -> Iterator[list[TokenSpan]]:
         stream, byte = DecodeStream(skip_special_tokens=False), 0
@@ -159,7 +164,19 @@ class Tokenizer:
             texts = [stream.step(self.backend, token_id) or "" for token_id in some]
             offsets = list(accumulate((len(text.encode()) for text in texts), initial=byte))
             byte = offsets[-1]
-            yield list(map(TokenSpan, some, texts, offsets, offsets[1:]))
+            yield [
+                {"id": token_id, "text": text, "start": start, "stop": stop}
+                for token_id, text, (start, stop) in zip(
+                    some, texts, pairwise(offsets), strict=True
+                )
+            ]
 
     def _doubles_bos(self, ids: list[int]) -> bool:
         return bool(self._added_bos) and ids[:2] == self._added_bos * 2
+
+
+def _byte_offsets(text: str, first: int) -> Sequence[int]:
+    """Of each character in UTF-8, and of the end, if the text begins at byte `first`."""
+    if text.isascii():
+        return range(first, first + len(text) + 1)
+    return list(accumulate((len(character.encode()) for character in text), initial=first))

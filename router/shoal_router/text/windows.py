@@ -28,50 +28,52 @@ _AGREEING_TOKENS = 4
 # these earlier starts for the next window usually brings the merges back into line.
 _SHIFTS = range(16)
 
-Offsets = list[tuple[int, int]]  # each token's start and stop, in characters of the whole text
-
 
 class Piece(NamedTuple):
     ids: list[int]
-    offsets: Offsets
+    offsets: list[tuple[int, int]]  # each token's start and stop, in characters from `origin`
+    origin: int = 0
 
 
-class _Window(NamedTuple):
-    start: int
-    stop: int
-    ids: list[int]
-    offsets: Offsets
-    words: list[int | None]
+class _Window:
+    """Its methods take and give positions in the whole text."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, length: int) -> None:
+        self.start, self.stop = start, start + length
+        # Only the batch methods release the GIL.
+        [self._encoding] = backend.encode_batch([text[start : self.stop]], add_special_tokens=False)
+        self._ids, self._offsets = self._encoding.ids, self._encoding.offsets
 
     def first_at(self, position: int) -> int:
         """The index of the first token that starts at this position or after it."""
-        return bisect_left(self.offsets, position, key=itemgetter(0))
+        return bisect_left(self._offsets, position - self.start, key=itemgetter(0))
 
-    def piece(self, first: int, end: int) -> Piece:
-        return Piece(self.ids[first:end], self.offsets[first:end])
+    def position(self, index: int) -> int:
+        return self.start + int(self._offsets[index][0])
 
     def starts_word(self, index: int) -> bool:
-        return self.words[index] != self.words[index - 1]
+        return bool(self._encoding.token_to_word(index) != self._encoding.token_to_word(index - 1))
+
+    def piece(self, first: int, end: int | None = None) -> Piece:
+        return Piece(self._ids[first:end], self._offsets[first:end], self.start)
+
+    def around(self, cut: int) -> list[tuple[int, int, int]]:
+        """The tokens that two windows must agree on, each as its id, start and stop."""
+        ids, offsets, origin = self.piece(cut - 1, cut + _AGREEING_TOKENS)
+        return [(id_, origin + a, origin + b) for id_, (a, b) in zip(ids, offsets, strict=True)]
 
 
 def encode_in_windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[Piece]:
     """Without special tokens around it. Each `next` does about one window's work."""
-    window, first = _encode(backend, text, 0, WINDOW_CHARACTERS), 0
+    window, first = _Window(backend, text, 0, WINDOW_CHARACTERS), 0
     while window.stop < len(text):
         if joint := _join_next(backend, text, window):
             end, following, resume = joint
             yield window.piece(first, end)
             window, first = following, resume
         else:
-            window = _encode(backend, text, window.start, 2 * (window.stop - window.start))
-    yield window.piece(first, len(window.ids))
-
-
-def _encode(backend: tokenizers.Tokenizer, text: str, start: int, length: int) -> _Window:
-    # Only the batch methods release the GIL.
-    [encoding] = backend.encode_batch([text[start : start + length]], add_special_tokens=False)
-    offsets = [(start + low, start + high) for low, high in encoding.offsets]
-    return _Window(start, start + length, encoding.ids, offsets, encoding.word_ids)
+            window = _Window(backend, text, window.start, 2 * (window.stop - window.start))
+    yield window.piece(first)
 
 
 def _join_next(
@@ -89,15 +91,14 @@ def _join_next(
     cut = last_boundary(window.first_at(window.stop - _MARGIN_CHARACTERS) - _AGREEING_TOKENS - 1)
     if cut is None:
         return None
-    position = window.offsets[cut][0]
+    position = window.position(cut)
     lead_in = last_boundary(window.first_at(position - _MARGIN_CHARACTERS) - 1)
     if lead_in is None:
         return None
-    expected = window.piece(cut - 1, cut + _AGREEING_TOKENS)
     skipped = cut - window.first_at(position)  # several tokens may start within one character
     for shift in _SHIFTS:
-        following = _encode(backend, text, window.offsets[lead_in][0] - shift, WINDOW_CHARACTERS)
+        following = _Window(backend, text, window.position(lead_in) - shift, WINDOW_CHARACTERS)
         resume = following.first_at(position) + skipped
-        if following.piece(resume - 1, resume + _AGREEING_TOKENS) == expected:
+        if following.around(resume) == window.around(cut):
             return cut, following, resume
     return None

@@ -139,7 +139,7 @@ async def _generate(
 
 def _add_spans(response: pb.TokenizeResponse, spans: list[TokenSpan]) -> None:
     for span in spans:
-        response.tokens.add(id=span.id, text=span.text, start=span.start, stop=span.stop)
+        response.tokens.add(**span)
 
 
 def _batch_result(result: pb.GenerateResponse | RequestError) -> pb.BatchResult:

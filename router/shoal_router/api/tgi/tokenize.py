@@ -13,18 +13,9 @@ from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.tgi.schemas import GenerateRequest
 from shoal_router.offload import SMALL_BYTES
-from shoal_router.text import tokenizer
+from shoal_router.text.tokenizer import TokenSpan
 
 router = work_router("TGI", ErrorBody)
-
-
-class TokenSpan(TypedDict):
-    """`start` and `stop` are offsets into the text's UTF-8 bytes."""
-
-    id: int
-    text: str
-    start: int
-    stop: int
 
 
 class ChatTokenizeResponse(TypedDict):
@@ -49,7 +40,7 @@ async def chat_tokenize(body: ChatRequest, call: CurrentCall) -> Response:
 
 async def _listing(
     call: Call,
-    pieces: AsyncIterator[list[tokenizer.TokenSpan]],
+    pieces: AsyncIterator[list[TokenSpan]],
     before: bytes = b"",
     after: bytes = b"",
 ) -> Response:
@@ -60,15 +51,10 @@ async def _listing(
         separator = b""
         async for spans in pieces:
             if spans:
-                yield separator + await call.offload.run(_list_items, spans)
+                yield separator + (await call.offload.run(to_json, spans))[1:-1]
                 separator = b","
         yield b"]" + after
 
     if call.offload.size > SMALL_BYTES:
         return ChunkedJsonResponse(chunks())
     return Response(b"".join([each async for each in chunks()]), media_type=JsonResponse.media_type)
-
-
-def _list_items(spans: list[tokenizer.TokenSpan]) -> bytes:
-    items = [{"id": s.id, "text": s.text, "start": s.start, "stop": s.stop} for s in spans]
-    return to_json(items)[1:-1]
