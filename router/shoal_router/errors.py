@@ -15,6 +15,19 @@ class InvalidRequest(RequestError):
     error_type = "validation"
 
 
+class ContextFull(InvalidRequest):
+    """The prompt does not fit the context, alone or with the output that was asked for.
+
+    It carries the figures, because clients recognise this error by each API's own wording.
+    """
+
+    def __init__(self, message: str, *, tokens: int, limit: int, context_length: int) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # of a very long prompt, only those counted before giving up
+        self.limit = limit  # the one that `tokens` exceeds
+        self.context_length = context_length
+
+
 class Refused(InvalidRequest):
     """Found invalid before it reached the engine, so the API counts it under `metric_label`."""
 

@@ -24,8 +24,11 @@ class Request:
     truncate: int | None = None
 
     max_new_tokens: int | None = None  # None: as many as fit. 0 only scores the prompt.
+    fit_context: bool = False  # lower a `max_new_tokens` that does not fit, instead of refusing it
     stop: Sequence[str] = ()
-    keep_stop: bool = False  # whether the stop string stays in the text
+    stop_token_ids: Sequence[int] = ()
+    keep_stop: bool = False  # whether the stop string or stop token stays in the text
+    keep_special_tokens: bool = False  # whether they are in the text, apart from the final EOS
     ignore_eos: bool = False
 
     sample: bool = False
@@ -84,6 +87,7 @@ class Finish:
     validation_seconds: float
     queue_seconds: float
     inference_seconds: float
+    stop_string: str | None = None  # the one that ended the output
 
 
 @dataclass(slots=True, kw_only=True)

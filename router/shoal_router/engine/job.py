@@ -111,4 +111,5 @@ class Job:
             validation_seconds=self.prepared.validation_seconds,
             queue_seconds=started_at - self._admitted_at,
             inference_seconds=time.monotonic() - started_at,
+            stop_string=self._transcript.stop_string,
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from shoal_router.config import RouterConfig
 from shoal_router.engine.grammars import CheckedGrammar, Grammars
-from shoal_router.errors import InvalidRequest, shown
+from shoal_router.errors import ContextFull, InvalidRequest, shown
 from shoal_router.info import EngineInfo
 from shoal_router.request import SEED_RANGE, Request
 from shoal_router.shards.messages import ProcessorParameter
@@ -19,6 +19,7 @@ from shoal_router.text.tokenizer import TooManyTokens, require_unicode
 logger = logging.getLogger(__name__)
 
 MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKEN_IDS = 300
 MAX_LOGIT_BIAS_ENTRIES = 300
 MAX_LOGIT_BIAS = 100
 # A seed that the server picks must survive JSON parsers that read every number as a double.
@@ -67,6 +68,7 @@ class Validator:
         """The cheap checks come first, so that a bad request is refused quickly."""
         started = time.monotonic()
         self._check_options(request)
+        self._check_stops(request)
         self._check_logit_bias(request.logit_bias)
         parameters = self._parameters(request.parameters)
         token_ids = await self._token_ids(request)
@@ -86,10 +88,20 @@ class Validator:
         )
 
     def _check_options(self, request: Request) -> None:
-        _require_range("truncate", request.truncate, 1, self._info.max_input_tokens)
+        max_input, max_top_n = self._info.max_input_tokens, self._config.max_top_n_tokens
+        _require_range("truncate", request.truncate, 1, max_input, "--max-input-tokens")
         _require_range("seed", request.seed, 0, SEED_RANGE - 1)
-        _require_range("top_n_tokens", request.top_n, 0, self._config.max_top_n_tokens)
-        _require_count("stop", len(request.stop), self._config.max_stop_sequences)
+        _require_range("top_n_tokens", request.top_n, 0, max_top_n, "--max-top-n-tokens")
+        if request.adapter_id and request.adapter_id not in self._info.adapters:
+            loaded = ", ".join(self._info.adapters) or "none"
+            raise InvalidRequest(
+                f"`adapter_id` {shown(request.adapter_id)} is unknown; "
+                f"loaded with --lora-adapters: {loaded}"
+            )
+
+    def _check_stops(self, request: Request) -> None:
+        max_stops = self._config.max_stop_sequences
+        _require_count("stop", len(request.stop), max_stops, "--max-stop-sequences")
         for stop in request.stop:
             if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
                 raise InvalidRequest(
@@ -97,12 +109,8 @@ class Validator:
                     f"but {shown(stop)} has {len(stop)}"
                 )
             require_unicode("a `stop` string", stop)
-        if request.adapter_id and request.adapter_id not in self._info.adapters:
-            loaded = ", ".join(self._info.adapters) or "none"
-            raise InvalidRequest(
-                f"`adapter_id` {shown(request.adapter_id)} is unknown; "
-                f"loaded with --lora-adapters: {loaded}"
-            )
+        _require_count("stop_token_ids", len(request.stop_token_ids), MAX_STOP_TOKEN_IDS)
+        self._check_token_ids("`stop_token_ids`", list(request.stop_token_ids))
 
     def _check_logit_bias(self, logit_bias: Mapping[int, float]) -> None:
         _require_count("logit_bias", len(logit_bias), MAX_LOGIT_BIAS_ENTRIES)
@@ -142,8 +150,9 @@ class Validator:
                     keep=request.truncate,
                     give_up_after=limit,
                 )
-            except TooManyTokens:
-                raise _too_long(f"{len(prompt)} characters", limit) from None
+            except TooManyTokens as error:
+                size = f"at least {error.counted} tokens in {len(prompt)} characters"
+                raise self._too_long(size, error.counted) from None
         else:
             ids = [] if isinstance(prompt, str) else list(prompt)
         if not ids:
@@ -151,19 +160,32 @@ class Validator:
         if request.truncate is not None:
             ids = tokenizer.truncate(ids, request.truncate)
         if len(ids) > limit:
-            raise _too_long(f"{len(ids)} tokens", limit)
+            raise self._too_long(f"{len(ids)} tokens", len(ids))
         self._check_token_ids("the prompt", ids)
         return ids
+
+    def _too_long(self, size: str, tokens: int) -> ContextFull:
+        limit = self._info.max_input_tokens
+        return ContextFull(
+            f"the prompt has {size}, and the limit is {limit} tokens (--max-input-tokens): "
+            "shorten it, or set `truncate`",
+            tokens=tokens,
+            limit=limit,
+            context_length=self._info.max_total_tokens,
+        )
 
     def _max_new_tokens(self, request: Request, prompt_tokens: int) -> int:
         wanted, total = request.max_new_tokens, self._info.max_total_tokens
         room = total - prompt_tokens
-        if wanted is None:
+        if wanted is None or (wanted > room and request.fit_context):
             return room
         if wanted > room:
-            raise InvalidRequest(
+            raise ContextFull(
                 f"the prompt's {prompt_tokens} tokens and `max_new_tokens` of {shown(wanted)} "
-                f"exceed the limit of {total} in all: ask for at most {room}"
+                f"exceed the limit of {total} in all (--max-total-tokens): ask for at most {room}",
+                tokens=prompt_tokens + wanted,
+                limit=total,
+                context_length=total,
             )
         _require_range("max_new_tokens", wanted, 0, room)
         return wanted
@@ -207,20 +229,22 @@ def _seed_of(request: Request) -> int | None:
     return secrets.randbits(_PICKED_SEED_BITS) if request.seed is None else request.seed
 
 
-def _too_long(size: str, limit: int) -> InvalidRequest:
-    return InvalidRequest(
-        f"the prompt has {size}, and the limit is {limit} tokens: shorten it, or set `truncate`"
-    )
-
-
-def _require_range(name: str, value: float | None, low: int, high: int) -> None:
+def _require_range(name: str, value: float | None, low: int, high: int, flag: str = "") -> None:
     if value is not None and not low <= value <= high:
-        raise InvalidRequest(f"`{name}` must be from {low} to {high}, but is {shown(value)}")
+        raise InvalidRequest(
+            f"`{name}` must be from {low} to {high}, but is {shown(value)}{_set_by(flag)}"
+        )
 
 
-def _require_count(name: str, count: int, limit: int) -> None:
+def _require_count(name: str, count: int, limit: int, flag: str = "") -> None:
     if count > limit:
-        raise InvalidRequest(f"`{name}` may have at most {limit} entries, but has {count}")
+        raise InvalidRequest(
+            f"`{name}` may have at most {limit} entries, but has {count}{_set_by(flag)}"
+        )
+
+
+def _set_by(flag: str) -> str:
+    return f" ({flag} sets the limit)" if flag else ""
 
 
 def _check_parameter(declared: ProcessorParameter, value: float) -> None:

@@ -5,6 +5,7 @@ them, special tokens skipped. One exception: given a run of byte tokens that end
 a SentencePiece decoder replaces the whole run, and this keeps the characters already complete.
 """
 
+import re
 from collections.abc import Iterable
 
 from shoal_router.text.tokenizer import Tokenizer
@@ -12,6 +13,28 @@ from shoal_router.text.tokenizer import Tokenizer
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_INCOMPLETE = 3  # bytes, and so tokens, of a character that is not yet whole
 _MOST_PENDING = 32
+
+# A vocabulary spells raw bytes in one of two ways. SentencePiece has a token for each byte.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE has a character for each: itself if printable, else the next from U+0100 on.
+_UNPRINTABLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE_BYTES} | {
+    chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE_BYTES)
+}
+
+
+def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
+    """The token's own bytes, which may begin or end inside a character."""
+    if special := tokenizer.special_texts.get(token_id):
+        return special.encode()
+    anchor = tokenizer.anchor
+    text = tokenizer.decode([*anchor, token_id])[len(tokenizer.decode(anchor)) :]
+    if _REPLACEMENT in text and (spelling := tokenizer.backend.id_to_token(token_id)):
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        if _BYTE_OF_CHARACTER.keys() >= set(spelling):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
+    return text.encode()
 
 
 class Detokenizer:

@@ -12,7 +12,11 @@ class StopMatcher:
         self._stops = stops
         self._keep_stop = keep_stop
         self._tail = ""  # could be the start of a match; held back unless the stop is kept
-        self.matched = False
+        self.match: str | None = None
+
+    @property
+    def matched(self) -> bool:
+        return self.match is not None
 
     def add(self, piece: str) -> str:
         """The text that may be shown now."""
@@ -21,7 +25,7 @@ class StopMatcher:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
-            self.matched = True
+            self.match = text[start:end]
             self._tail = ""
             return text[shown : end if self._keep_stop else start]
         start = min(_partial_match(text, stop) for stop in self._stops)

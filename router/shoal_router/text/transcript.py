@@ -62,29 +62,29 @@ class Transcript:
         eos_token_ids: Collection[int],
     ) -> None:
         self._reader = TokenReader(tokenizer, prompt)
-        self._stop_strings = request.stop
+        self._request = request
+        self._stop_token_ids = frozenset(request.stop_token_ids)
         self._stops = StopMatcher(request.stop, request.keep_stop) if request.stop else None
         self._eos_token_ids = () if request.ignore_eos else eos_token_ids
         self._special_texts = tokenizer.special_texts
         self._max_new_tokens = max_new_tokens
         self.generated_tokens = 0
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
 
     def add(self, token_id: int, logprob: float, top: TopTokens | None) -> tuple[Token, str]:
         """The token, and the text that may be shown now."""
         self.generated_tokens += 1
         if token_id in self._eos_token_ids:
-            token = self._read_eos(token_id, logprob, top)
+            token, text = self._read_eos(token_id, logprob, top), ""
             self.finish_reason = FinishReason.EOS_TOKEN
         else:
             token = self._reader.read(token_id, logprob, top)
-            if token.special and token.text in self._stop_strings:  # it never reaches the text
-                self.finish_reason = FinishReason.STOP_SEQUENCE
+            text = self._text_of(token)
         # As in TGI, the length takes precedence over any other reason.
         if self.generated_tokens == self._max_new_tokens:
             self.finish_reason = FinishReason.LENGTH
 
-        text = "" if token.special else token.text
         if self.finish_reason:
             text += self._reader.detokenizer.flush()
         if self._stops:
@@ -93,7 +93,19 @@ class Transcript:
                 text += self._stops.flush()
             elif self._stops.matched:
                 self.finish_reason = FinishReason.STOP_SEQUENCE
+                self.stop_string = self._stops.match
         return token, text
+
+    def _text_of(self, token: Token) -> str:
+        """What the token adds to the text. Ends the output if the token is itself a stop."""
+        request = self._request
+        is_stop_string = token.special and token.text in request.stop
+        if is_stop_string or token.id in self._stop_token_ids:
+            self.finish_reason = FinishReason.STOP_SEQUENCE
+            self.stop_string = token.text if is_stop_string else None
+            if not request.keep_stop:
+                return ""
+        return token.text if request.keep_special_tokens or not token.special else ""
 
     def _read_eos(self, token_id: int, logprob: float, top: TopTokens | None) -> Token:
         """An EOS token stays out of the text, even if the tokenizer does not call it special."""
