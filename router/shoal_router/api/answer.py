@@ -10,8 +10,14 @@ from shoal_router.request import Event, Finish, Token
 _BYTES_PER_TOKEN = 8
 
 
+def listing_size(tokens: Sequence[Token]) -> int:
+    """The work of listing these tokens and their alternatives, in the offloader's bytes."""
+    return _BYTES_PER_TOKEN * len(tokens) * (1 + len(tokens[-1].top)) if tokens else 0
+
+
 @dataclass(frozen=True)
 class Answer:
+    events: Sequence[Event]
     text: str
     tokens: Sequence[Token]
     prefill: Sequence[Token]
@@ -22,6 +28,7 @@ class Answer:
         finish = events[-1].finish
         assert finish is not None
         return cls(
+            events=events,
             text="".join(event.text for event in events),
             tokens=[event.token for event in events if event.token],
             prefill=events[0].prefill,
@@ -30,9 +37,7 @@ class Answer:
 
     @property
     def size(self) -> int:
-        """The work of listing its tokens and their alternatives, in the offloader's bytes."""
-        runs = (self.prefill, self.tokens)
-        return _BYTES_PER_TOKEN * sum(len(run) * (1 + len(run[-1].top)) for run in runs if run)
+        return listing_size(self.prefill) + listing_size(self.tokens)
 
     @property
     def mean_logprob(self) -> float:

@@ -1,4 +1,4 @@
-"""What the three APIs share for the life of the process."""
+"""What the APIs share for the life of the process."""
 
 import asyncio
 import hmac
@@ -43,7 +43,7 @@ class Service:
 
         Raises Unauthenticated, or Unavailable once the server is draining.
         """
-        self._authenticate(headers.get("authorization", ""))
+        self._authenticate(headers)
         if self._draining:
             raise Unavailable("the server is stopping and takes no new requests")
         trace = self._tracer.start(name, headers) if self._tracer else None
@@ -66,12 +66,14 @@ class Service:
         self._draining = True
         await self._idle.wait()
 
-    def _authenticate(self, authorization: str) -> None:
+    def _authenticate(self, headers: Mapping[str, str]) -> None:
+        """Either header will do. Anthropic's clients may send both, with different values."""
         if not self.config.api_key:
             return
-        scheme, _, key = authorization.partition(" ")
-        matches = hmac.compare_digest(key.encode(), self.config.api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(key.encode(), self.config.api_key.encode()) for key in keys):
             raise Unauthenticated(
-                "the API key is missing or wrong: send it as `Authorization: Bearer <key>`"
+                "the API key is missing or wrong: "
+                "send it as `Authorization: Bearer <key>` or `x-api-key: <key>`"
             )

@@ -42,6 +42,10 @@ class Router:
         self.channel = channel
         self.stub = GenerationStub(channel)
 
+    @property
+    def url(self):
+        return f"http://{self.http_address}"
+
     def say(self, text):
         """Makes the model answer everything with this."""
         self.shard.choose = reciting(token_ids(text))
@@ -92,3 +96,27 @@ async def router(shard=None, **settings):
             stop.set()
             if not running.done():
                 await running
+
+
+def named_events(response):
+    """The events of a stream in which each is named after its `type`."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *frames, rest = response.text.split("\n\n")
+    assert rest == "" and response.text.isascii()
+    events = []
+    for name, data in (frame.split("\n") for frame in frames):
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
+
+
+def failing_after(text):
+    """A `choose` that generates this text, and then fails its request."""
+
+    def choose(row, *_):
+        if len(row.output) >= len(token_ids(text)):
+            raise ValueError("the logits are not finite")
+        return token_ids(text)[len(row.output)]
+
+    return choose

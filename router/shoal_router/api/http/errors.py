@@ -1,9 +1,9 @@
-"""Every HTTP error: its status, and its body in TGI's shape or, under /v1, in OpenAI's."""
+"""Every HTTP error: its status, and its body in the shape of the route's API."""
 
 import re
 import reprlib
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -12,13 +12,31 @@ from typing_extensions import TypedDict
 
 from shoal_router.api.errors import Unauthenticated, message_of
 from shoal_router.api.http.responses import JsonResponse
-from shoal_router.errors import InvalidRequest, Overloaded, Refused, RequestError, Unavailable
+from shoal_router.errors import (
+    ContextFull,
+    InvalidRequest,
+    Overloaded,
+    Refused,
+    RequestError,
+    Unavailable,
+)
 
 _STATUSES = {Unauthenticated: 401, InvalidRequest: 422, Overloaded: 429, Unavailable: 503}
 _GENERATION_FAILED = 424
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _OPENAI_TYPES = {401: "authentication_error", 424: "server_error", 429: "rate_limit_error"}
 _OPENAI_NAMES = {"`max_new_tokens`": "`max_tokens`", "`top_n_tokens`": "`top_logprobs`"}
+_RESPONSES_NAMES = _OPENAI_NAMES | {"`max_new_tokens`": "`max_output_tokens`"}
+_ANTHROPIC_NAMES = _OPENAI_NAMES | {"`stop`": "`stop_sequences`"}
+_ANTHROPIC_STATUSES = {422: 400, 424: 500}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _MAX_PROBLEMS_SHOWN = 6
 _FIELD_OR_INDEX = re.compile(r"(?!(?:str|int)$)[a-z0-9_]+")  # and not the name of a union's branch
 
@@ -33,6 +51,15 @@ class BadBody(Refused):
 
 class _NoRoute(RequestError):
     error_type = "not_found"
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Bug(RequestError):
+    error_type = "incomplete_generation"
+    status = 500
 
 
 class ErrorBody(TypedDict):
@@ -53,49 +80,95 @@ class OpenAIErrorBody(TypedDict):
     error_type: str
 
 
+class AnthropicError(TypedDict):
+    type: str
+    message: str
+    code: str
+
+
+class AnthropicErrorBody(TypedDict):
+    type: Literal["error"]
+    error: AnthropicError
+    error_type: str
+
+
 def native_error(error: RequestError) -> ErrorBody:
     prefix = "Input validation error: " if error.error_type == InvalidRequest.error_type else ""
     return {"error": prefix + message_of(error), "error_type": error.error_type}
 
 
-def openai_error(error: RequestError) -> OpenAIErrorBody:
-    return _as_openai(native_error(error), _status(error))
-
-
-def _as_openai(body: ErrorBody, status: int) -> OpenAIErrorBody:
+def openai_error(error: RequestError, names: Mapping[str, str] = _OPENAI_NAMES) -> OpenAIErrorBody:
+    status, message = _status(error), native_error(error)["error"]
     usual_type = "server_error" if status >= 500 else "invalid_request_error"
-    message = body["error"]
-    for native_name, name in _OPENAI_NAMES.items():
-        message = message.replace(native_name, name)
+    if isinstance(error, ContextFull):
+        message = _context_full(error)
     return {
         "error": {
-            "message": message,
+            "message": _renamed(message, names),
             "type": _OPENAI_TYPES.get(status, usual_type),
             "param": None,
-            "code": body["error_type"],
+            "code": _code(error),
             "http_status_code": status,
         },
-        "error_type": body["error_type"],
+        "error_type": error.error_type,
     }
 
 
+def anthropic_error(error: RequestError) -> AnthropicErrorBody:
+    message = message_of(error)
+    if isinstance(error, ContextFull):  # Anthropic's clients look for these words and figures
+        figures = f"{error.tokens} tokens > {error.limit} maximum"
+        message = f"prompt is too long: {figures}. {_context_full(error)}"
+    return {
+        "type": "error",
+        "error": {
+            "type": _ANTHROPIC_TYPES.get(_anthropic_status(error), "invalid_request_error"),
+            "message": _renamed(message, _ANTHROPIC_NAMES),
+            "code": _code(error),
+        },
+        "error_type": error.error_type,
+    }
+
+
+def _context_full(error: ContextFull) -> str:
+    """OpenAI's clients look for these opening words."""
+    opening = f"This model's maximum context length is {error.context_length} tokens"
+    return f"{opening}. However, {message_of(error)}"
+
+
+def _code(error: RequestError) -> str:
+    return "context_length_exceeded" if isinstance(error, ContextFull) else error.error_type
+
+
+def _renamed(message: str, names: Mapping[str, str]) -> str:
+    """The engine's messages call fields by their native names."""
+    for native_name, name in names.items():
+        message = message.replace(native_name, name)
+    return message
+
+
 def _status(error: RequestError) -> int:
-    if isinstance(error, BadBody):
+    if isinstance(error, BadBody | _NoRoute | _Bug):
         return error.status
     statuses = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
     return next(statuses, _GENERATION_FAILED)
 
 
-def error_response(request: Request, error: RequestError) -> Response:
+def _anthropic_status(error: RequestError) -> int:
     status = _status(error)
-    return _response(request, status, native_error(error), _HEADERS.get(status))
+    return _ANTHROPIC_STATUSES.get(status, status)
 
 
-def _response(
-    request: Request, status: int, body: ErrorBody, headers: Mapping[str, str] | None = None
-) -> Response:
-    openai = request.scope["path"].startswith("/v1/")
-    response = JsonResponse(_as_openai(body, status) if openai else body, status, headers)
+def error_response(request: Request, error: RequestError) -> Response:
+    path, status = request.scope["path"], _status(error)
+    body: object
+    if path.startswith("/v1/messages"):
+        body, status = anthropic_error(error), _anthropic_status(error)
+    elif path.startswith("/v1/responses"):
+        body = openai_error(error, _RESPONSES_NAMES)
+    else:
+        body = openai_error(error) if path.startswith("/v1/") else native_error(error)
+    response = JsonResponse(body, status, _HEADERS.get(status))
     if call := getattr(request.state, "call", None):
         response.headers["x-request-id"] = call.id
     return response
@@ -135,14 +208,16 @@ async def _on_invalid_field(request: Request, error: RequestValidationError) -> 
 
 async def _on_no_route(request: Request, error: HTTPException) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path']} (see /docs)"
+    no_route = _NoRoute(error.status_code, message)
     if request.method == "POST":
-        request.state.call.report(_NoRoute())
-    return _response(request, error.status_code, native_error(_NoRoute(message)), error.headers)
+        request.state.call.report(no_route)
+    response = error_response(request, no_route)
+    response.headers.update(error.headers or {})
+    return response
 
 
 async def _on_bug(request: Request, _: Exception) -> Response:
-    message = "the server failed unexpectedly: its log has the cause"
-    return _response(request, 500, {"error": message, "error_type": "incomplete_generation"})
+    return error_response(request, _Bug("the server failed unexpectedly: its log has the cause"))
 
 
 EXCEPTION_HANDLERS: Mapping[

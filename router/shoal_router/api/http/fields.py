@@ -1,4 +1,4 @@
-"""The request fields that the TGI and OpenAI routes share.
+"""The request fields that TGI's routes and those under /v1 share.
 
 Bodies check types. The engine checks values, so that a limit is stated once for every API.
 """
@@ -44,9 +44,7 @@ class GrammarSpec(Body):
                 raise Refused("a grammar of type `regex` needs a string as its `value`")
             return Grammar("regex", self.value)
         schema = self._wrapped_schema() if self.type == "json_schema" else self.value
-        if schema is None:
-            return JSON_OBJECT
-        return Grammar("json_schema", schema if isinstance(schema, str) else json.dumps(schema))
+        return JSON_OBJECT if schema is None else schema_grammar(schema)
 
     def _wrapped_schema(self) -> object:
         wrapper = self.json_schema or self.value
@@ -56,6 +54,11 @@ class GrammarSpec(Body):
                 '{"schema": <the schema>}'
             )
         return wrapper["schema"]
+
+
+def schema_grammar(schema: object) -> Grammar:
+    """For a JSON schema, parsed or as text."""
+    return Grammar("json_schema", schema if isinstance(schema, str) else json.dumps(schema))
 
 
 def _named_parameter_fields() -> dict[str, Any]:

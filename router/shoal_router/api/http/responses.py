@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
@@ -15,7 +16,7 @@ from shoal_router.errors import RequestError
 KEEP_ALIVE_SECONDS = 15.0
 _WRITE_BYTES = 262_144
 
-Emit = Callable[[object], Awaitable[None]]
+Emit = Callable[[object], Awaitable[None]]  # takes one event, or the bytes of framed events
 
 
 def json_bytes(content: object) -> bytes:
@@ -70,10 +71,7 @@ class LongJsonResponse(Response):
 
 
 class EventStream(Response):
-    """Sends what `produce` emits, then `terminator`; or, if it fails, an error and no terminator.
-
-    Events are ASCII, because some clients split lines at Unicode's separators too.
-    """
+    """Sends what `produce` emits, then `terminator`, or an error in its place if it fails."""
 
     media_type = "text/event-stream"
 
@@ -98,7 +96,7 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def emit(event: object) -> None:
             self._last_write = time.monotonic()
-            await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
+            await send({"type": "http.response.body", "body": _framed(event), "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         keep_alive = asyncio.create_task(self._keep_alive(send))
@@ -107,7 +105,7 @@ class EventStream(Response):
             await self._produce(emit)
         except RequestError as error:
             self._call.report(error)
-            ending = _frame(self._error_body(error))
+            ending = _framed(self._error_body(error))
         finally:
             keep_alive.cancel()
         await send({"type": "http.response.body", "body": ending})
@@ -121,5 +119,15 @@ class EventStream(Response):
                 await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
 
 
-def _frame(event: object) -> bytes:
+def frame(event: object) -> bytes:
+    """A server-sent event. It is ASCII, as some clients split lines at Unicode's separators too."""
     return b"data: %b\n\n" % to_json(event, inf_nan_mode="null", ensure_ascii=True)
+
+
+def named_frames(events: Iterable[Mapping[str, Any]]) -> bytes:
+    """Server-sent events that each have their `type` as their name."""
+    return b"".join(b"event: %b\n%b" % (event["type"].encode(), frame(event)) for event in events)
+
+
+def _framed(event: object) -> bytes:
+    return event if isinstance(event, bytes) else frame(event)

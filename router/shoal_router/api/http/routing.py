@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Annotated, Any, get_type_hints
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -16,6 +16,7 @@ from shoal_router.api.call import Call
 from shoal_router.api.http.errors import BadBody, refusal_of
 from shoal_router.api.service import Service
 
+_STATUSES = (400, 401, 413, 415, 422, 424, 429, 503)
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
@@ -77,16 +78,14 @@ def _from_json(body: bytes) -> Any:
         return json.loads(body.decode())
 
 
-def work_router(tag: str, error_body: type) -> APIRouter:
+def work_router(tag: str, error_body: type, statuses: Iterable[int | str] = _STATUSES) -> APIRouter:
     """For POST routes. The gate checks the API key; it is named here for /docs."""
     api_key = HTTPBearer(auto_error=False, description="Needed only with --api-key.")
     return APIRouter(
         route_class=_JsonRoute,
         tags=[tag],
         dependencies=[Depends(api_key)],
-        responses={
-            status: {"model": error_body} for status in (400, 401, 413, 415, 422, 424, 429, 503)
-        },
+        responses={status: {"model": error_body} for status in statuses},
     )
 
 

@@ -1,1 +1,1 @@
-"""The /v1 routes."""
+"""OpenAI's routes: completions, chat completions, Responses and models."""

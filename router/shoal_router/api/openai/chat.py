@@ -1,45 +1,34 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from fastapi import Response
 from typing_extensions import TypedDict
 
 from shoal_router.api.answer import Answer
-from shoal_router.api.call import Call
 from shoal_router.api.http.errors import OpenAIErrorBody
 from shoal_router.api.http.headers import compute_headers, timing_headers
-from shoal_router.api.http.responses import JsonResponse
+from shoal_router.api.http.responses import LongJsonResponse, json_bytes
 from shoal_router.api.http.routing import CurrentCall, work_router
-from shoal_router.api.openai.requests import ChatRequest
-from shoal_router.api.openai.responses import (
-    Choice,
+from shoal_router.api.openai.envelope import (
     Envelope,
     Reason,
+    Usage,
     envelope,
     reason_of,
     stream_choices,
     usage_of,
 )
-from shoal_router.api.sampling import with_sampling
-from shoal_router.chat.conversation import ToolCall
+from shoal_router.api.openai.logprobs import TokenLogprob, token_logprob
+from shoal_router.api.openai.requests import ChatRequest
+from shoal_router.api.v1.chat import start_chat
+from shoal_router.chat import parts
 from shoal_router.chat.prompt import ChatPrompt
-from shoal_router.chat.reply import CallDelta
-from shoal_router.request import Event, Finish, Request, Token
+from shoal_router.request import Event, Finish, Token
+from shoal_router.text.tokenizer import Tokenizer
 
 router = work_router("OpenAI", OpenAIErrorBody)
-
-
-class TopLogprob(TypedDict):
-    token: str
-    logprob: float | None
-    bytes: list[int]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(TypedDict):
@@ -60,6 +49,7 @@ class ReplyToolCall(TypedDict):
 class Reply(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ReplyToolCall]]
 
 
@@ -77,60 +67,68 @@ class ChatChoice(TypedDict):
 )
 async def chat_completions(body: ChatRequest, call: CurrentCall) -> Response:
     """Writes the assistant's next message, or continues its last."""
-    chat, n = body.chat(), body.n or 1
-    with call.reserving_slot():
-        prompt = await call.chat_prompt(chat)
-    generations = await call.start(prompt.apply(_request(call, body)), n)
-    writers = [_ChatChoiceWriter(body, index, prompt) for index in range(n)]
+    n = body.n or 1
+    prompt, choices = await start_chat(call, body, n)
+    writers = [_ChatChoiceWriter(body, i, prompt, call.engine.tokenizer) for i in range(n)]
     headers = compute_headers(call.engine.info, [prompt.text])
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    response = envelope(f"chatcmpl-{call.id}", kind, body.model_name(call), list[object]())
+    if body.prompt_limit(call) is not None:
+        response["dropped_messages"] = prompt.dropped_messages
 
-    def wrap(kind: str, choices: list[Choice]) -> Envelope[Choice]:
-        model = call.engine.info.model_id if body.model in (None, "", "tgi") else str(body.model)
-        wrapped = envelope(f"chatcmpl-{call.id}", kind, model, choices)
-        if body.truncate is not None:
-            wrapped["dropped_messages"] = prompt.dropped_messages
-        return wrapped
+    def with_reasoning(usage: Usage) -> Usage:
+        count = sum(writer.reasoning_tokens for writer in writers)
+        return {**usage, "completion_tokens_details": {"reasoning_tokens": count}}
 
     if body.stream:
-        blank = wrap("chat.completion.chunk", list[object]())
         return stream_choices(
-            call, body, generations, blank, lambda i, event: writers[i].pieces(event), headers
+            call,
+            body,
+            choices,
+            response,
+            lambda index, event: writers[index].pieces(event),
+            headers,
+            complete_usage=with_reasoning,
         )
-    answers = await call.collect(generations)
-    finishes = [answer.finish for answer in answers]
-    response = wrap("chat.completion", list(map(_ChatChoiceWriter.whole, writers, answers)))
-    response["usage"] = usage_of(finishes, n)
-    return JsonResponse(response, headers=headers | timing_headers(finishes))
 
+    def serialise(index: int, answer: Answer) -> tuple[bytes, Finish]:
+        return json_bytes(writers[index].whole(answer)), answer.finish
 
-def _request(call: Call, body: ChatRequest) -> Request:
-    request = with_sampling(body.request(call), asked=None, otherwise=True, model=call.engine.info)
-    if body.max_completion_tokens is not None:
-        request = replace(request, max_new_tokens=body.max_completion_tokens)
-    return replace(request, top_n=body.top_logprobs or 0)
+    written = await call.collect_as(choices, serialise)
+    finishes = [finish for _, finish in written]
+    response["usage"] = with_reasoning(usage_of(finishes, n))
+    items = [[choice] for choice, _ in written]
+    return LongJsonResponse(response, "choices", items, headers | timing_headers(finishes))
 
 
 class _ChatChoiceWriter:
     """Writes one choice, whole or piece by piece."""
 
-    def __init__(self, body: ChatRequest, index: int, prompt: ChatPrompt) -> None:
-        self._with_logprobs = bool(body.logprobs)
-        self._with_tools = prompt.tool_use is not None
+    def __init__(
+        self, body: ChatRequest, index: int, prompt: ChatPrompt, tokenizer: Tokenizer
+    ) -> None:
+        self._body = body
         self._index = index
-        self._reply = prompt.reply_parser()
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+        self._parser = prompt.parser()
         self._started = False
+        self.reasoning_tokens = 0  # known once the choice has ended
 
     def whole(self, answer: Answer) -> ChatChoice:
-        self._reply.feed(answer.text, last=True)
-        message: Reply = {"role": "assistant", "content": self._reply.text}
-        if calls := self._reply.calls:
-            message["content"] = self._reply.text or None
-            message["tool_calls"] = [_tool_call(call) for call in calls]
+        reply = self._prompt.parse(answer.events)
+        self.reasoning_tokens = reply.end.reasoning_tokens
+        message: Reply = {"role": "assistant", "content": reply.text}
+        if reply.reasoning and self._body.shows_reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = [_tool_call(c.id, c.name, c.arguments) for c in reply.calls]
         return {
             "index": self._index,
             "message": message,
             "logprobs": self._logprobs(answer.tokens),
-            "finish_reason": self._reason(answer.finish),
+            "finish_reason": reason_of(reply.end.reason),
         }
 
     def pieces(self, event: Event) -> Iterator[dict[str, object]]:
@@ -139,48 +137,47 @@ class _ChatChoiceWriter:
         Those clients concatenate every string field, so the role and a call's id are sent only
         once. They count the first chunk's logprobs twice, so that chunk holds only the role.
         """
+        may_call = self._prompt.may_call
         if not self._started:
             self._started = True
-            yield self._chunk({"role": "assistant", "content": None if self._with_tools else ""})
-        parsed = self._reply.feed(event.text, last=event.finish is not None)
-        delta: dict[str, object] = {}
-        if parsed.text or not self._with_tools:
-            delta["content"] = parsed.text
-        if parsed.calls:
-            delta["tool_calls"] = [_call_delta(call) for call in parsed.calls]
-        if delta or event.finish or self._with_logprobs:
-            logprobs = self._logprobs((event.token,) if event.token else ())
-            yield self._chunk(delta, logprobs, self._reason(event.finish) if event.finish else None)
+            yield self._chunk({"role": "assistant", "content": None if may_call else ""})
+        fed, reason = self._parser.feed(event), None
+        if fed and isinstance(end := fed[-1], parts.End):
+            reason, self.reasoning_tokens = reason_of(end.reason), end.reasoning_tokens
+        delta = self._delta(fed)
+        if not delta and not may_call:
+            delta["content"] = ""
+        if delta or reason or self._body.logprobs:
+            yield self._chunk(delta, self._logprobs((event.token,) if event.token else ()), reason)
+
+    def _delta(self, fed: Sequence[parts.Part]) -> dict[str, Any]:
+        delta: dict[str, Any] = {}
+        calls: dict[int, Any] = {}  # one entry for each call: some clients cannot join two
+        for part in fed:
+            match part:
+                case parts.Text(text):
+                    delta["content"] = delta.get("content", "") + text
+                case parts.Reasoning(text) if self._body.shows_reasoning:
+                    delta["reasoning_content"] = delta.get("reasoning_content", "") + text
+                case parts.CallStart(index, call_id, name):
+                    calls[index] = {"index": index, **_tool_call(call_id, name, "")}
+                case parts.CallArguments(index, text):
+                    call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                    call["function"]["arguments"] += text
+        if calls:
+            delta["tool_calls"] = list(calls.values())
+        return delta
 
     def _chunk(
         self, delta: object, logprobs: ChatLogprobs | None = None, reason: Reason | None = None
     ) -> dict[str, object]:
         return {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
-    def _reason(self, finish: Finish) -> Reason:
-        return "tool_calls" if self._reply.ends_in_calls(finish.reason) else reason_of(finish)
-
     def _logprobs(self, tokens: Sequence[Token]) -> ChatLogprobs | None:
-        if not self._with_logprobs:
+        if not self._body.logprobs:
             return None
-        return {
-            "content": [
-                {**_logprob(token), "top_logprobs": [_logprob(top) for top in token.top]}
-                for token in tokens
-            ]
-        }
+        return {"content": [token_logprob(self._tokenizer, token) for token in tokens]}
 
 
-def _logprob(token: Token) -> TopLogprob:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
-
-
-def _tool_call(call: ToolCall) -> ReplyToolCall:
-    function = ReplyFunction(name=call.name, arguments=call.arguments)
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _call_delta(delta: CallDelta) -> dict[str, object]:
-    if delta.opens:
-        return {"index": delta.index, **_tool_call(replace(delta.opens, arguments=delta.arguments))}
-    return {"index": delta.index, "function": {"arguments": delta.arguments}}
+def _tool_call(call_id: str, name: str, arguments: str) -> ReplyToolCall:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -17,8 +17,7 @@ from shoal_router.api.http.errors import OpenAIErrorBody
 from shoal_router.api.http.headers import compute_headers, timing_headers
 from shoal_router.api.http.responses import LongJsonResponse, json_bytes
 from shoal_router.api.http.routing import CurrentCall, work_router
-from shoal_router.api.openai.requests import CompletionRequest
-from shoal_router.api.openai.responses import (
+from shoal_router.api.openai.envelope import (
     Envelope,
     Reason,
     envelope,
@@ -26,7 +25,7 @@ from shoal_router.api.openai.responses import (
     stream_choices,
     usage_of,
 )
-from shoal_router.api.sampling import with_sampling
+from shoal_router.api.openai.requests import CompletionRequest, completion_request
 from shoal_router.engine.validation import Prepared
 from shoal_router.errors import InvalidRequest, Refused
 from shoal_router.request import Event, Finish, Token
@@ -135,12 +134,11 @@ async def _prepare(
     call.check_list("prompt", len(prompts))
     limit = max(MAX_LIST_CHOICES, call.config.max_client_batch_size)
     if (total := len(prompts) * copies) > limit:
-        raise ListTooLong(f"the prompts times `n` make {total} choices, and the limit is {limit}")
-    request = replace(
-        with_sampling(await call.offload.run(body.request, call), asked=None, otherwise=True),
-        top_n=body.logprobs or 0,
-        prompt_logprobs=bool(body.echo) and body.logprobs is not None,
-    )
+        raise ListTooLong(
+            f"the prompts times `n` make {total} choices, and the limit is {limit}: "
+            "split the list, or raise --max-client-batch-size"
+        )
+    request = await call.offload.run(completion_request, call, body)
     if len(prompts) == 1:
         return [await call.prepare(replace(request, prompt=prompts[0]))]
     prepared = []
@@ -149,7 +147,8 @@ async def _prepare(
         try:
             prepared.append(await call.prepare(item, background=True))
         except InvalidRequest as error:
-            raise InvalidRequest(f"prompt {index}: {error}") from None
+            error.args = (f"prompt {index}: {error}",)
+            raise
         await asyncio.sleep(0)
     return prepared
 
@@ -167,6 +166,7 @@ class _CompletionChoiceWriter:
 
     def __init__(self, body: CompletionRequest, index: int, echo: str) -> None:
         self._with_logprobs = body.logprobs is not None
+        self._shows_special = body.skip_special_tokens is False
         self._index = index
         self._echo = echo
         self._offset = 0
@@ -186,7 +186,7 @@ class _CompletionChoiceWriter:
             "index": self._index,
             "text": echo + text,
             "logprobs": self._logprobs(echo, prefill, tokens) if self._with_logprobs else None,
-            "finish_reason": reason_of(finish) if finish else None,
+            "finish_reason": reason_of(finish.reason) if finish else None,
         }
 
     def _logprobs(
@@ -201,7 +201,7 @@ class _CompletionChoiceWriter:
         self._offset += len(echo)
         for token in tokens:
             offsets.append(self._offset)
-            self._offset += 0 if token.special else len(token.text)
+            self._offset += len(token.text) if self._shows_special or not token.special else 0
         listed = (*prefill, *tokens)
         return {
             "tokens": [token.text for token in listed],

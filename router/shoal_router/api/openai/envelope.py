@@ -6,10 +6,11 @@ from typing import Generic, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
+from shoal_router.api.answer import listing_size
 from shoal_router.api.call import Call
 from shoal_router.api.choices import Choices
 from shoal_router.api.http.errors import openai_error
-from shoal_router.api.http.responses import Emit, EventStream
+from shoal_router.api.http.responses import Emit, EventStream, frame
 from shoal_router.api.openai.requests import OpenAIRequest
 from shoal_router.api.service import VERSION
 from shoal_router.request import Event, Finish, FinishReason
@@ -22,11 +23,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: NotRequired[CompletionTokensDetails]  # in chats
 
 
 class Envelope(TypedDict, Generic[Choice]):
@@ -52,8 +58,10 @@ def envelope(id_: str, kind: str, model: str, choices: list[Choice]) -> Envelope
     }
 
 
-def reason_of(finish: Finish) -> Reason:
-    return "length" if finish.reason == FinishReason.LENGTH else "stop"
+def reason_of(reason: FinishReason | Literal["tool_calls"]) -> Reason:
+    if isinstance(reason, FinishReason):
+        return "length" if reason == FinishReason.LENGTH else "stop"
+    return reason
 
 
 def usage_of(finishes: Sequence[Finish], per_prompt: int) -> Usage:
@@ -78,25 +86,33 @@ def stream_choices(
     headers: dict[str, str],
     *,
     usage_on_finish: bool = False,
+    complete_usage: Callable[[Usage], Usage] = lambda usage: usage,
 ) -> EventStream:
     """A chunk for each choice that `to_choices` makes, then the usage if it was asked for."""
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
     finishes: dict[int, Finish] = {}
 
+    def chunks(index: int, event: Event) -> bytes:
+        usage = None
+        if event.finish and usage_on_finish and not include_usage:
+            usage = usage_of([event.finish], 1)
+        choices = to_choices(index, event)
+        return b"".join(frame({**blank, "choices": [each], "usage": usage}) for each in choices)
+
     async def produce(emit: Emit) -> None:
         async def on_event(index: int, event: Event) -> None:
-            usage = None
             if event.finish:
                 finishes[index] = event.finish
-                if usage_on_finish and not include_usage:
-                    usage = usage_of([event.finish], 1)
-            for choice in to_choices(index, event):
-                await emit({**blank, "choices": [choice], "usage": usage})
+            if event.prefill:
+                task = call.engine.offloader.task(listing_size(event.prefill))
+                await emit(await task.run(chunks, index, event))
+            elif framed := chunks(index, event):
+                await emit(framed)
 
         await call.stream(runnables, on_event)
         if include_usage:
             in_order = [finishes[index] for index in range(len(runnables))]
-            await emit({**blank, "usage": usage_of(in_order, body.n or 1)})
+            await emit({**blank, "usage": complete_usage(usage_of(in_order, body.n or 1))})
 
     return EventStream(
         call, produce, error_body=openai_error, headers=headers, terminator=b"data: [DONE]\n\n"

@@ -1,0 +1,115 @@
+"""The messages and tools of a chat completion's body."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from shoal_router.api.http.fields import Body, Items
+from shoal_router.chat import conversation
+from shoal_router.errors import Refused, ToolError, shown
+
+
+class ContentPart(Body):
+    type: str = Field(description="`text` or `refusal`.")
+    text: str = ""
+    refusal: str = ""
+
+    def as_text(self) -> str:
+        if self.type not in ("text", "refusal"):
+            raise Refused(
+                f"a message has a part of type {shown(self.type)}: only `text` is supported"
+            )
+        return self.text or self.refusal
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+    def call(self, call_id: str) -> conversation.ToolCall:
+        arguments = self.arguments or {}
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return conversation.ToolCall(call_id, self.name, arguments)
+
+
+class ToolCall(Body):
+    id: str | int | None = None
+    function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_custom_call(cls, call: object) -> object:
+        """A call to a custom tool, which takes free text, is shown with it as one argument."""
+        match call:
+            case {"type": "custom", "custom": {"name": name, "input": text}, **rest}:
+                return {**rest, "function": {"name": name, "arguments": {"input": text}}}
+        return call
+
+    def call(self) -> conversation.ToolCall:
+        return self.function.call("" if self.id is None else str(self.id))
+
+
+class Message(Body):
+    role: str = Field(examples=["user"])
+    content: str | Items[ContentPart] | None = Field(None, examples=["What is a shoal?"])
+    refusal: str | None = Field(None, description="Stands for `content`, if there is none.")
+    name: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    function_call: CalledFunction | None = Field(None, description="The older form of a call.")
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = Field(None, description="As `reasoning_content`, if it is a string.")
+
+    def message(self) -> conversation.Message:
+        content = self.refusal if self.content is None else self.content
+        if isinstance(content, list):
+            content = "".join(part.as_text() for part in content)
+        calls = [call.call() for call in self.tool_calls or ()]
+        if self.function_call and not calls:
+            calls = [self.function_call.call("")]
+        if content is None and not calls:
+            if self.role not in ("assistant", "function"):
+                raise Refused(f"a message with the role {shown(self.role)} has no `content`")
+            content = ""
+        reasoning = self.reasoning_content
+        if reasoning is None and isinstance(self.reasoning, str):
+            reasoning = self.reasoning
+        return conversation.Message(
+            role="tool" if self.role == "function" else self.role,
+            content=content,
+            name=self.name,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+            reasoning_content=reasoning,
+        )
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: dict[str, Any] = Field(description="`name`, `description`, `parameters`, `strict`.")
+
+    def tool(self) -> conversation.Tool:
+        if not isinstance(self.function.get("name"), str):
+            raise ToolError("each tool needs a string as its `function.name`")
+        renamed = {"arguments": "parameters"}  # TGI's other name for it
+        given = {key: value for key, value in self.function.items() if value is not None}
+        return conversation.Tool({renamed.get(key, key): value for key, value in given.items()})
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedToolChoice(Body):
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[NamedToolChoice]
+
+
+class AllowedToolsChoice(Body):
+    allowed_tools: AllowedTools

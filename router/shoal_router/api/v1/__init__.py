@@ -1,0 +1,1 @@
+"""What OpenAI's and Anthropic's APIs share. Both are served under /v1."""

@@ -1,0 +1,123 @@
+"""The fields of every /v1 route that generates, under each name that clients have for them."""
+
+from collections.abc import Mapping
+from typing import ClassVar, TypeVar
+
+from pydantic import Field, model_validator
+
+from shoal_proto.parameters import NAMED_PARAMETERS
+from shoal_router.api.call import Call
+from shoal_router.api.http.fields import Integer, Items, SamplingFields
+from shoal_router.api.v1.constraints import ConstraintFields
+from shoal_router.api.v1.unsupported import EVERYWHERE, Unsupported, refuse_unsupported
+from shoal_router.errors import Refused
+from shoal_router.request import SEED_RANGE, Grammar, Request
+
+Value = TypeVar("Value")
+
+_OFF = -1  # how clients of vLLM and llama.cpp switch off a count
+_PENALTIES = {
+    name: named.neutral for name, named in NAMED_PARAMETERS.items() if name.endswith("_penalty")
+}
+
+
+def first_set(*values: Value | None) -> Value | None:
+    return next((value for value in values if value is not None), None)
+
+
+class GenerationFields(ConstraintFields, SamplingFields):
+    _UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = EVERYWHERE
+
+    model: str | None = Field(None, description="A LoRA adapter; anything else is the base model.")
+    stream: bool | None = None
+    max_tokens: Integer | None = Field(None, ge=0, description="Unset: as many as fit.")
+    seed: int | None = Field(None, ge=-SEED_RANGE // 2, lt=SEED_RANGE)
+    do_sample: bool | None = Field(None, description="Used if no sampling parameter is set.")
+    truncate: Integer | None = Field(None, description="The most prompt tokens to keep.")
+    stop_token_ids: Items[Integer] | None = Field(None, description="Generation ends at any.")
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = Field(None, description="False keeps them in the text.")
+
+    max_completion_tokens: Integer | None = Field(None, ge=0, description="As `max_tokens`.")
+    max_new_tokens: Integer | None = Field(None, ge=0, description="As `max_tokens`.")
+    n_predict: Integer | None = Field(None, ge=_OFF, description="As `max_tokens`.")
+    min_tokens: Integer | None = Field(None, description="As `min_new_tokens`.")
+    repeat_penalty: float | None = Field(None, description="As `repetition_penalty`.")
+    repeat_last_n: Integer | None = Field(None, description="With a penalty, only -1: every token.")
+    typ_p: float | None = Field(None, description="As `typical_p`.")
+    no_stop_trim: bool | None = Field(None, description="As `include_stop_str_in_output`.")
+    truncate_prompt_tokens: Integer | None = Field(None, description="As `truncate`; -1: to fit.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: object) -> object:
+        refuse_unsupported(body, cls._UNSUPPORTED)
+        return body
+
+    def adapter(self, call: Call) -> str | None:
+        return self.model if self.model in call.engine.info.adapters else None
+
+    def request(self, call: Call) -> Request:
+        """The engine's request. The route still has to set its prompt, and whether it samples."""
+        return Request(
+            id=call.id,
+            prompt="",
+            truncate=self.prompt_limit(call),
+            max_new_tokens=self.output_limit(),
+            stop=self.stop_strings(),
+            stop_token_ids=self.stop_token_ids or (),
+            keep_stop=bool(self.include_stop_str_in_output or self.no_stop_trim),
+            keep_special_tokens=self.skip_special_tokens is False,
+            ignore_eos=bool(self.ignore_eos),
+            seed=None if self.seed is None else self.seed % SEED_RANGE,
+            parameters=self._parameters(),
+            logit_bias=self.bias_by_token(),
+            grammar=self.constraint(self.own_constraints()),
+            adapter_id=self.adapter(call),
+            cache_salt=self.cache_salt or "",
+        )
+
+    def own_constraints(self) -> dict[str, Grammar | None]:
+        """The grammar in each field that the route's own API has for one."""
+        return {}
+
+    def output_limit(self) -> int | None:
+        n_predict = None if self.n_predict == _OFF else self.n_predict
+        return first_set(
+            self.max_completion_tokens, self.max_tokens, self.max_new_tokens, n_predict
+        )
+
+    def prompt_limit(self, call: Call) -> int | None:
+        """The length to truncate the prompt to."""
+        if self.truncate is None and self.truncates_to_fit():
+            info = call.engine.info
+            room = info.max_total_tokens - (self.output_limit() or 0)
+            # Where the output alone is too long, that is the error to report.
+            return min(room, info.max_input_tokens) if room > 0 else None
+        return self.fixed_prompt_limit()
+
+    def fixed_prompt_limit(self) -> int | None:
+        """As `prompt_limit`, where the client gave a number."""
+        alias = self.truncate_prompt_tokens
+        return first_set(self.truncate, None if alias == _OFF else alias)
+
+    def truncates_to_fit(self) -> bool:
+        return self.truncate_prompt_tokens == _OFF
+
+    def _parameters(self) -> dict[str, float]:
+        aliases = {
+            "min_new_tokens": self.min_tokens,
+            "repetition_penalty": self.repeat_penalty,
+            "typical_p": self.typ_p,
+        }
+        given = {name: value for name, value in aliases.items() if value is not None}
+        parameters: dict[str, float] = {**given, **self.processor_parameters()}
+        if parameters.get("top_k") == _OFF:
+            parameters["top_k"] = 0
+        penalised = any(parameters.get(name, off) != off for name, off in _PENALTIES.items())
+        if penalised and self.repeat_last_n not in (None, _OFF):
+            raise Refused(
+                f"`repeat_last_n` is not supported (it is {self.repeat_last_n}): "
+                "penalties look at every token, so leave it out or set it to -1"
+            )
+        return parameters

@@ -1,0 +1,44 @@
+"""Chooses which of a request's tools the model is offered."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from shoal_router.chat.conversation import Tool
+from shoal_router.errors import ToolError, shown
+
+_MAX_HEADER_CHARACTERS = 500
+
+
+def function_tool(
+    name: str, description: str | None, parameters: object, strict: bool | None
+) -> Tool:
+    function = {"name": name, "description": description, "parameters": parameters}
+    given = {key: value for key, value in function.items() if value is not None}
+    return Tool({**given, "strict": True} if strict else given)
+
+
+def only_allowed(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:
+    """For a `tool_choice` of `allowed_tools`."""
+    allowed = set(names)
+    if unknown := allowed.difference(tool.name for tool in tools):
+        raise ToolError(f"`tool_choice` allows {shown(min(unknown))}, which is not in `tools`")
+    return [tool for tool in tools if tool.name in allowed]
+
+
+def check_built_in(types: Sequence[str], offered: Sequence[Tool]) -> None:
+    """Shoal has none of the tools that are built into OpenAI's and Anthropic's servers.
+
+    Coding agents list some in every request, so beside other tools they are only left out. A
+    request with no other tool is about them, and would get a made-up answer.
+    """
+    if types and not offered:
+        raise ToolError(
+            f"tools of type {shown(types[0])} are not supported: "
+            "describe the tool with a name and a JSON schema, and run it in the client"
+        )
+
+
+def built_in_header(types: Sequence[str]) -> dict[str, str]:
+    """Tells the client which types of tool were left out."""
+    listed = ",".join(dict.fromkeys(types))[:_MAX_HEADER_CHARACTERS]
+    return {"x-ignored-tools": re.sub(r"[^!-~]", "?", listed)} if types else {}
