@@ -4,14 +4,16 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from shoal_router.api.anthropic import routes as messages
 from shoal_router.api.http import invocations
 from shoal_router.api.http.errors import EXCEPTION_HANDLERS
 from shoal_router.api.http.gate import Gate
 from shoal_router.api.openai import chat, completions, models
+from shoal_router.api.openai.responses import route as responses
 from shoal_router.api.service import VERSION, Service
 from shoal_router.api.tgi import generate, status, tokenize
 
-_ROUTES = (generate, tokenize, chat, completions, models, invocations, status)
+_ROUTES = (generate, tokenize, chat, completions, responses, messages, models, invocations, status)
 
 
 def create_api() -> FastAPI:

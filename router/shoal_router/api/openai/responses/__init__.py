@@ -1,0 +1,1 @@
+"""OpenAI's Responses API. Nothing is stored, so each request holds its whole conversation."""

@@ -1,0 +1,186 @@
+"""The body of /v1/responses."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic_core import PydanticSerializationError
+
+from shoal_router.api.call import Call
+from shoal_router.api.http.fields import Body, Integer, Items, schema_grammar
+from shoal_router.api.http.responses import json_bytes
+from shoal_router.api.openai.requests import NO_MODERATION, NO_VERBOSITY
+from shoal_router.api.openai.responses.items import NOTHING_STORED, AdditionalToolsItem, InputItem
+from shoal_router.api.openai.responses.tools import (
+    OfferedTool,
+    ResponsesAllowedTools,
+    ResponsesTool,
+    ResponsesToolName,
+    offered_tools,
+)
+from shoal_router.api.sampling import JSON_OBJECT
+from shoal_router.api.v1.chat import ChatFields
+from shoal_router.api.v1.fields import first_set
+from shoal_router.api.v1.tools import check_built_in, only_allowed
+from shoal_router.api.v1.turns import join_turns
+from shoal_router.api.v1.unsupported import IN_CHATS, ONE_CHOICE, Unsupported
+from shoal_router.chat.conversation import Chat, Message, NamedTool, Tool, check_chat_size
+from shoal_router.errors import Refused, ToolError, shown
+from shoal_router.request import Grammar, Request
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = "response"
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+    def grammar(self) -> Grammar | None:
+        if self.type != "json_schema":
+            return JSON_OBJECT if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise Refused("a `text.format` of type `json_schema` needs a `schema`")
+        return schema_grammar(self.json_schema)
+
+
+class TextOptions(Body):
+    format: TextFormat | None = None
+
+
+class ResponsesRequest(ChatFields):
+    _UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = IN_CHATS | {
+        "previous_response_id": Unsupported(
+            f"{NOTHING_STORED}, with the `output` items of the earlier responses"
+        ),
+        "conversation": Unsupported(NOTHING_STORED),
+        "prompt": Unsupported("Shoal stores no prompts, so send the text in `instructions`"),
+        "background": Unsupported("wait for the response, or set `stream`"),
+        "context_management": Unsupported("set `truncation` to `auto`, or shorten `input`"),
+        "response_format": Unsupported("use `text.format`"),
+        "text.verbosity": NO_VERBOSITY,
+        "moderation": NO_MODERATION,
+        "n": ONE_CHOICE,
+    }
+
+    input: str | Items[InputItem] = Field(examples=["What is a shoal?"])
+    instructions: str | None = Field(None, description="The system message.")
+    max_output_tokens: Integer | None = Field(None, ge=0, description="As `max_tokens`.")
+    text: TextOptions | None = None
+    tools: Items[ResponsesTool] | None = None
+    tool_choice: str | ResponsesAllowedTools | ResponsesToolName | None = Field(
+        None, description="`auto` (the default), `none`, `required`, a tool, or `allowed_tools`."
+    )
+    parallel_tool_calls: bool | None = None
+    truncation: Literal["auto", "disabled"] | None = Field(
+        None, description="`auto` drops the oldest turns until the rest fit."
+    )
+    include: Items[str] | None = Field(None, description="`message.output_text.logprobs`.")
+    top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
+    metadata: dict[str, Any] | None = Field(None, description="Comes back in the response.")
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        try:
+            json_bytes(self.settings)
+        except PydanticSerializationError:
+            raise Refused(
+                "`tools`, `text` or `metadata` has a lone surrogate, and must be valid Unicode"
+            ) from None
+        return self
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The fields that a response repeats from its request."""
+
+        def dump(value: Body) -> dict[str, Any]:
+            return value.model_dump(by_alias=True, exclude_none=True)
+
+        choice, text_format = self.tool_choice or "auto", self.text and self.text.format
+        parameters = self.processor_parameters()
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.output_limit(),
+            "metadata": self.metadata or {},
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "previous_response_id": None,
+            "reasoning": {"effort": self.effort(), "summary": None},
+            "store": False,
+            "temperature": parameters.get("temperature"),
+            "text": {"format": dump(text_format) if text_format else {"type": "text"}},
+            "tool_choice": choice if isinstance(choice, str) else dump(choice),
+            "tools": [dump(tool) for tool in self.tools or () if not tool.is_built_in],
+            "top_logprobs": self.top_logprobs,
+            "top_p": parameters.get("top_p"),
+            "truncation": self.truncation or "disabled",
+        }
+
+    @cached_property
+    def offered(self) -> dict[str, OfferedTool]:
+        """By the names that the model calls them."""
+        offered: dict[str, OfferedTool] = {}
+        for tool in offered_tools(self._all_tools):
+            if offered.setdefault(tool.function.name, tool) != tool:
+                raise ToolError(f"two different tools are named {shown(tool.function.name)}")
+        return offered
+
+    @cached_property
+    def built_in_tools(self) -> list[str]:
+        return [tool.type for tool in self._all_tools if tool.is_built_in]
+
+    @cached_property
+    def lists_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
+
+    @cached_property
+    def _all_tools(self) -> list[ResponsesTool]:
+        items = self.input if isinstance(self.input, list) else ()
+        added = (item.tools for item in items if isinstance(item, AdditionalToolsItem))
+        return [*(self.tools or ()), *(tool for tools in added for tool in tools)]
+
+    def chat(self) -> Chat:
+        messages, (tools, choice) = self._messages(), self._tools_and_choice()
+        check_chat_size(len(messages), len(tools) + len(self.built_in_tools))
+        chat = Chat(
+            messages=messages,
+            tools=tools,
+            tool_choice=choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+        return self.with_template_options(chat)
+
+    def request(self, call: Call) -> Request:
+        return replace(super().request(call), top_n=self.top_logprobs or 0)
+
+    def own_constraints(self) -> dict[str, Grammar | None]:
+        text_format = self.text and self.text.format
+        return {"text.format": text_format.grammar() if text_format else None}
+
+    def output_limit(self) -> int | None:
+        return first_set(self.max_output_tokens, super().output_limit())
+
+    def truncates_to_fit(self) -> bool:
+        return self.truncation == "auto" or super().truncates_to_fit()
+
+    def _messages(self) -> list[Message]:
+        pieces = [Message(role="system", content=self.instructions)] if self.instructions else []
+        if isinstance(self.input, str):
+            pieces.append(Message(role="user", content=self.input))
+        else:
+            pieces += [i.piece() for i in self.input if not isinstance(i, AdditionalToolsItem)]
+        if not pieces:
+            raise Refused("`input` is empty, and must have at least one message")
+        return join_turns(pieces)
+
+    def _tools_and_choice(self) -> tuple[list[Tool], str | NamedTool]:
+        tools = [tool.function for tool in self.offered.values()]
+        match self.tool_choice:
+            case ResponsesToolName() as named:
+                return tools, NamedTool(named.function_name())
+            case ResponsesAllowedTools(mode=mode, tools=allowed):
+                return only_allowed(tools, [each.function_name() for each in allowed]), mode
+            case word:
+                if word != "none":
+                    check_built_in(self.built_in_tools, tools)
+                return tools, word or "auto"

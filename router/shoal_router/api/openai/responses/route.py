@@ -1,0 +1,25 @@
+"""/v1/responses."""
+
+from fastapi import Response
+
+from shoal_router.api.http.errors import OpenAIErrorBody
+from shoal_router.api.http.routing import CurrentCall, work_router
+from shoal_router.api.openai.responses.request import ResponsesRequest
+from shoal_router.api.openai.responses.writer import ResponseObject, ResponseWriter
+from shoal_router.api.v1.blocks import respond
+from shoal_router.api.v1.chat import start_chat
+from shoal_router.api.v1.tools import built_in_header
+
+router = work_router("OpenAI", OpenAIErrorBody)
+
+
+@router.post(
+    "/v1/responses",
+    response_model=ResponseObject,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def create_response(body: ResponsesRequest, call: CurrentCall) -> Response:
+    """Writes the assistant's next items: reasoning, a message and calls. Nothing is stored."""
+    chat = await start_chat(call, body)
+    writer = ResponseWriter(call, body, chat.prompt)
+    return await respond(call, body, chat, writer, built_in_header(body.built_in_tools))

@@ -1,0 +1,103 @@
+"""The tools of a request. The model is offered each as a plain function."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field
+
+from shoal_router.api.http.fields import Body, Items
+from shoal_router.api.v1.tools import function_tool
+from shoal_router.api.v1.turns import paragraphs
+from shoal_router.chat.conversation import Tool
+from shoal_router.errors import ToolError, shown
+
+# A custom tool takes free text, which the model writes as a function's only argument.
+CUSTOM_ARGUMENT = "input"
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {CUSTOM_ARGUMENT: {"type": "string"}},
+    "required": [CUSTOM_ARGUMENT],
+}
+
+
+def qualified(namespace: str | None, name: str) -> str:
+    """The name that the model knows a tool by."""
+    return f"{namespace}.{name}" if namespace else name
+
+
+class CustomToolFormat(Body):
+    type: str
+    syntax: str | None = None
+    definition: str | None = Field(None, description="Shown to the model, and not enforced.")
+
+
+class ResponsesTool(Body):
+    type: str = Field("function", description="`function`, `custom` or `namespace`.")
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: CustomToolFormat | None = Field(None, description="Of a custom tool.")
+    tools: "Items[ResponsesTool] | None" = Field(None, description="Of a namespace.")
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.type not in ("function", "custom", "namespace")
+
+
+class ResponsesToolName(Body):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+    def function_name(self) -> str:
+        if self.type not in ("function", "custom") or self.name is None:
+            raise ToolError(
+                f"`tool_choice` has the type {shown(self.type)}, "
+                "and must give the `name` of a function or a custom tool"
+            )
+        return qualified(self.namespace, self.name)
+
+
+class ResponsesAllowedTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Items[ResponsesToolName]
+
+
+@dataclass(frozen=True)
+class OfferedTool:
+    """A tool as the model sees it, and what the client needs to recognise a call to it."""
+
+    function: Tool
+    name: str
+    namespace: str | None
+    is_custom: bool
+
+
+def offered_tools(
+    tools: Iterable[ResponsesTool], namespace: str | None = None
+) -> Iterator[OfferedTool]:
+    for tool in tools:
+        if tool.is_built_in:
+            continue
+        if tool.name is None:
+            raise ToolError(
+                f"a tool of type `{tool.type}` needs a `name` beside its `type`, "
+                "and not inside a `function` as in chat completions"
+            )
+        name = qualified(namespace, tool.name)
+        if tool.type == "namespace":
+            yield from offered_tools(tool.tools or (), name)
+        else:
+            yield OfferedTool(_function(name, tool), tool.name, namespace, tool.type == "custom")
+
+
+def _function(name: str, tool: ResponsesTool) -> Tool:
+    if tool.type == "function":
+        return function_tool(name, tool.description, tool.parameters, tool.strict)
+    grammar = None
+    if tool.format and tool.format.definition:
+        grammar = f"`{CUSTOM_ARGUMENT}` must match this grammar:\n{tool.format.definition}"
+    return function_tool(name, paragraphs([tool.description, grammar]), _CUSTOM_PARAMETERS, None)

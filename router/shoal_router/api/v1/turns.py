@@ -1,0 +1,38 @@
+"""Joins the items or blocks of a conversation into the messages that chat templates expect."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from shoal_router.chat.conversation import Message
+
+
+def paragraphs(texts: Iterable[str | None]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def join_turns(pieces: Iterable[Message]) -> list[Message]:
+    """One message for each run of pieces by the same speaker. Tools' results stay apart.
+
+    Many templates take only one system message, or insist that the user and the assistant
+    alternate, and all expect a turn's reasoning, text and calls together.
+    """
+    messages: list[Message] = []
+    for speaker, group in groupby(pieces, _speaker):
+        run = list(group)
+        messages += run if speaker == "tool" else [_joined(run)]
+    return messages
+
+
+def _speaker(piece: Message) -> str:
+    return "system" if piece.role == "developer" else piece.role
+
+
+def _joined(run: list[Message]) -> Message:
+    text = paragraphs(piece.content for piece in run)
+    calls = [call for piece in run for call in piece.tool_calls]
+    return Message(
+        role=run[0].role,
+        content=None if calls and not text else text,
+        tool_calls=calls,
+        reasoning_content=paragraphs(piece.reasoning_content for piece in run) or None,
+    )

@@ -1,0 +1,246 @@
+"""/v1/messages, checked against the types of Anthropic's own package."""
+
+import json
+from itertools import groupby
+
+import anthropic
+import pydantic
+import pytest
+from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
+
+from tests.loops import on_loop
+from tests.router.api.support import HELLO, failing_after, named_events, router
+
+MESSAGES, COUNT = "/v1/messages", "/v1/messages/count_tokens"
+PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+TIDE = {"name": "tide", "description": "Tides.", "input_schema": PORT}
+CALL = '{"name": "tide", "arguments": {"port": "%s"}}'
+EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
+CACHED = {"cache_control": {"type": "ephemeral"}}
+
+
+def client(served, key="none"):
+    return anthropic.AsyncAnthropic(base_url=served.url, api_key=key, max_retries=0)
+
+
+def text(words, **fields):
+    return {"type": "text", "text": words, **fields}
+
+
+def outcome(message):
+    blocks = [block.model_dump(exclude={"id"}, exclude_none=True) for block in message.content]
+    prompt = message.usage.input_tokens + message.usage.cache_read_input_tokens
+    return blocks, message.stop_reason, message.stop_sequence, prompt, message.usage.output_tokens
+
+
+async def both_ways(served, **body):
+    """The whole message, and the kinds of event that stream the same one, less repeats."""
+    body = {"model": "m", "messages": HELLO, "max_tokens": 200} | body
+    whole = Message.model_validate(await served.answer(MESSAGES, seed=0, **body), strict=True)
+    events = named_events(await served.post(MESSAGES, stream=True, seed=0, **body))
+    for event in events:
+        EVENT.validate_python(event, strict=True)
+    async with client(served) as api, api.messages.stream(**body, extra_body={"seed": 0}) as stream:
+        assert outcome(await stream.get_final_message()) == outcome(whole)
+    kinds = (event.get("delta", {}).get("type", event["type"]) for event in events)
+    return whole, [kind for kind, _ in groupby(kinds)]
+
+
+@on_loop
+async def test_text_and_stop_reasons():
+    cases = [
+        ({}, "Ebb é tide", "end_turn", None),
+        ({"max_tokens": 2}, "Eb", "max_tokens", None),
+        ({"stop_sequences": ["x", " t"]}, "Ebb é", "stop_sequence", " t"),
+        ({"max_tokens": 32_000}, "Ebb é tide", "end_turn", None),
+    ]
+    async with router(max_input_tokens=90, max_total_tokens=100) as served:
+        served.say("Ebb é tide")
+        for fields, words, reason, stop in cases:
+            whole, kinds = await both_ways(served, **fields)
+            assert outcome(whole)[:4] == ([text(words)], reason, stop, 24)
+            assert kinds == [
+                "message_start",
+                "content_block_start",
+                "text_delta",
+                "content_block_stop",
+                "message_delta",
+                "message_stop",
+            ]
+        served.say("x" * 100)
+        whole, _ = await both_ways(served)
+        assert outcome(whole) == ([text("x" * 76)], "model_context_window_exceeded", None, 24, 76)
+
+
+@on_loop
+async def test_calls():
+    several = {"type": "auto", "disable_parallel_tool_use": False}
+    async with router() as served:
+        served.say(f"{CALL % 'Brest'}\n{CALL % 'Cork'}")
+        whole, kinds = await both_ways(served, tools=[TIDE], tool_choice=several)
+        one_call = ["content_block_start", "input_json_delta", "content_block_stop"]
+        assert kinds == ["message_start", *one_call, *one_call, "message_delta", "message_stop"]
+        assert [(block.name, block.input) for block in whole.content] == [
+            ("tide", {"port": "Brest"}),
+            ("tide", {"port": "Cork"}),
+        ]
+        assert whole.stop_reason == "tool_use" and whole.content[0].id != whole.content[1].id
+        cut, _ = await both_ways(served, tools=[TIDE], max_tokens=42)
+        assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
+
+
+@on_loop
+async def test_tool_choice_and_output_format():
+    tools = [{"name": name, "input_schema": {"properties": {}}} for name in ("none", "moon")]
+    async with router() as served:
+        for name in ("none", "moon"):
+            whole, _ = await both_ways(
+                served, tools=tools, tool_choice={"type": "tool", "name": name}
+            )
+            assert [block.name for block in whole.content] == [name]
+        for kind, block in (("any", "tool_use"), ("none", "text")):
+            whole, _ = await both_ways(
+                served, tools=tools, tool_choice={"type": kind}, max_tokens=40
+            )
+            assert whole.content[0].type == block
+        shape = {"format": {"type": "json_schema", "schema": {"const": 7}}}
+        whole, _ = await both_ways(served, output_config=shape)
+        assert whole.content[0].text == "7"
+
+
+@on_loop
+async def test_a_history_makes_the_prompt_that_the_same_chat_does():
+    uses = [{"type": "tool_use", "id": id, "name": "tide", "input": {"port": id}} for id in "ab"]
+    document = {"type": "document", "title": "Log", "source": {"type": "text", "data": "Calm."}}
+    results = [
+        {"type": "tool_result", "tool_use_id": "a", "content": [text("low"), document]},
+        {"type": "tool_result", "tool_use_id": "b", "content": "no such port", "is_error": True},
+    ]
+    body = {
+        "system": [text("Be brief."), text("Use metres.", **CACHED)],
+        "tools": [TIDE | CACHED],
+        "messages": [
+            {"role": "user", "content": "Ahoy."},
+            {"role": "user", "content": [text("Tide?")]},
+            {"role": "assistant", "content": [{"type": "redacted_thinking"}, text("Wait."), *uses]},
+            {"role": "user", "content": [text("Well?"), *results]},
+            {"role": "assistant", "content": "It is"},
+        ],
+    }
+    calls = [
+        {"id": id, "function": {"name": "tide", "arguments": json.dumps({"port": id})}}
+        for id in "ab"
+    ]
+    messages = [
+        {"role": "system", "content": "Be brief.\n\nUse metres."},
+        {"role": "user", "content": "Ahoy.\n\nTide?"},
+        {"role": "assistant", "content": "Wait.", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "a", "content": "low\n\nLog\n\nCalm."},
+        {"role": "tool", "tool_call_id": "b", "content": "Error: no such port"},
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "content": "It is"},
+    ]
+    function = {"name": "tide", "description": "Tides.", "parameters": PORT}
+    async with router() as served:
+        served.say("")
+        await served.answer(MESSAGES, **body)
+        await served.answer(
+            "/v1/chat/completions", messages=messages, tools=[{"function": function}]
+        )
+        first, second = served.shard.sequences
+        assert first.token_ids == second.token_ids
+        assert await served.answer(COUNT, **body) == {"input_tokens": len(first.token_ids)}
+        long = [{"role": "user", "content": "x" * 9000}]
+        assert await served.answer(COUNT, messages=long) == {"input_tokens": 9019}
+
+
+@on_loop
+async def test_a_coding_agents_changing_header_keeps_the_prefix_cache():
+    """Claude Code's kinds of field."""
+    body = {
+        "model": "any",
+        "messages": [{"role": "user", "content": [text("Fix it.", **CACHED)]}],
+        "tools": [TIDE, {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}],
+        "max_tokens": 32_000,
+        "metadata": {"user_id": "someone"},
+        "thinking": {"type": "adaptive"},
+        "output_config": {"effort": "high"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    }
+    header, prompt = "x-anthropic-billing-header: cc_version=2; cch=%d;", "You edit code. " * 20
+    systems = [
+        [text(header % 1), text(prompt, **CACHED)],
+        [text(header % 2), text(prompt, **CACHED)],
+        f"{header % 3}\n\n{prompt}",
+        prompt,
+    ]
+    async with router() as served:
+        served.say("Done.")
+        responses = [await served.post(f"{MESSAGES}?beta=true", system=s, **body) for s in systems]
+        assert len({tuple(each.token_ids) for each in served.shard.sequences}) == 1
+    assert responses[0].headers["x-ignored-tools"] == "web_search_20250305"
+    first, *later = (response.json()["usage"] for response in responses)
+    assert first["cache_read_input_tokens"] == 0
+    for usage in later:
+        assert usage["cache_read_input_tokens"] > len(prompt)
+        assert usage["cache_read_input_tokens"] + usage["input_tokens"] == first["input_tokens"]
+
+
+@on_loop
+async def test_errors_have_anthropics_shape():
+    def kind_of(response):
+        return response.status_code, ErrorResponse.model_validate(response.json()).error.type
+
+    def said(*blocks):
+        return {"messages": [{"role": "user", "content": list(blocks)}]}
+
+    image = {"type": "image", "source": {}}
+    cases = [
+        ({"messages": []}, "`messages` has 0 items"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "`messages.0.role`"),
+        (said(image), "the type 'image'"),
+        (said({"type": "tool_result", "tool_use_id": "a", "content": [image]}), "type 'image'"),
+        (said({"type": "tool_result"}), "`messages.0.content.0.tool_use_id` is required"),
+        (said({"type": "document", "source": {"type": "base64"}}), "send its plain text"),
+        ({"stop_sequences": ["a"] * 17}, "`stop_sequences` may have at most 16"),
+        ({"tools": [{"type": "web_search_20250305"}]}, "'web_search_20250305' are not supported"),
+        ({"tools": [TIDE], "tool_choice": {"type": "tool"}}, "needs a `name`"),
+        ({"mcp_servers": [{"name": "sea"}]}, "`mcp_servers` is not supported"),
+    ]
+    async with router(payload_limit=5000) as served:
+        for fields, words in cases:
+            response = await served.post(MESSAGES, **{"messages": HELLO, "stream": True} | fields)
+            assert kind_of(response) == (400, "invalid_request_error")
+            assert words in response.json()["error"]["message"]
+        assert kind_of(await served.post(COUNT)) == (400, "invalid_request_error")
+        assert kind_of(await served.post(f"{MESSAGES}/batches")) == (404, "not_found_error")
+        large = await served.post(MESSAGES, system="x" * 5000)
+        assert (large.status_code, large.json()["error"]["type"]) == (413, "request_too_large")
+
+        served.shard.choose = failing_after("Ebb")
+        assert kind_of(await served.post(MESSAGES, messages=HELLO)) == (500, "api_error")
+        async with client(served) as api:
+            with pytest.raises(anthropic.APIStatusError, match="not finite"):
+                async with api.messages.stream(model="m", messages=HELLO, max_tokens=9) as stream:
+                    await stream.until_done()
+
+
+@on_loop
+async def test_the_key_may_come_in_either_header():
+    cases = [
+        ({"x-api-key": "secret"}, 200),
+        ({"authorization": "Bearer secret"}, 200),
+        ({"x-api-key": "other", "authorization": "Bearer secret"}, 200),
+        ({"x-api-key": "secret", "authorization": "Bearer other"}, 200),
+        ({"x-api-key": "Secret"}, 401),
+        ({"x-api-key": ""}, 401),
+        ({"authorization": "Basic secret"}, 401),
+        ({}, 401),
+    ]
+    async with router(api_key="secret") as served:
+        for headers, status in cases:
+            response = await served.http.post(COUNT, json={"messages": HELLO}, headers=headers)
+            assert response.status_code == status, headers
+        assert response.json()["error"]["type"] == "authentication_error"
+        async with client(served, "secret") as api:
+            assert (await api.messages.count_tokens(model="m", messages=HELLO)).input_tokens == 24
