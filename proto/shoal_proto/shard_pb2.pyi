@@ -270,8 +270,11 @@ global___WarmupResponse = WarmupResponse
 
 @typing.final
 class Timings(google.protobuf.message.Message):
-    """A step takes about max(step_seconds, tokens * token_seconds) + attended * position_seconds,
-    where `attended` adds up, over its tokens, the positions that each attends to.
+    """A step takes about
+      max(step_seconds, tokens * token_seconds + outputs * output_seconds)
+        + attended * position_seconds
+    where `attended` adds up, over its tokens, the positions that each attends to, and `outputs`
+    counts the tokens whose logits are computed, to sample the next token or to score it.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -279,17 +282,21 @@ class Timings(google.protobuf.message.Message):
     STEP_SECONDS_FIELD_NUMBER: builtins.int
     TOKEN_SECONDS_FIELD_NUMBER: builtins.int
     POSITION_SECONDS_FIELD_NUMBER: builtins.int
+    OUTPUT_SECONDS_FIELD_NUMBER: builtins.int
     step_seconds: builtins.float
     token_seconds: builtins.float
     position_seconds: builtins.float
+    output_seconds: builtins.float
+    """Measured by scoring a prompt, with alternatives."""
     def __init__(
         self,
         *,
         step_seconds: builtins.float = ...,
         token_seconds: builtins.float = ...,
         position_seconds: builtins.float = ...,
+        output_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["position_seconds", b"position_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["output_seconds", b"output_seconds", "position_seconds", b"position_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]) -> None: ...
 
 global___Timings = Timings
 
@@ -599,8 +606,11 @@ class StepResponse(google.protobuf.message.Message):
     ERRORS_FIELD_NUMBER: builtins.int
     FORWARD_SECONDS_FIELD_NUMBER: builtins.int
     SAMPLING_SECONDS_FIELD_NUMBER: builtins.int
+    SCORING_SECONDS_FIELD_NUMBER: builtins.int
     forward_seconds: builtins.float
     sampling_seconds: builtins.float
+    scoring_seconds: builtins.float
+    """The part of `forward_seconds` that went to scoring prompts."""
     @property
     def token_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How many of `token_ids` belong to each entry, in order."""
@@ -632,8 +642,9 @@ class StepResponse(google.protobuf.message.Message):
         errors: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         forward_seconds: builtins.float = ...,
         sampling_seconds: builtins.float = ...,
+        scoring_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["errors", b"errors", "forward_seconds", b"forward_seconds", "logprobs", b"logprobs", "prompt_scores", b"prompt_scores", "sampling_seconds", b"sampling_seconds", "token_counts", b"token_counts", "token_ids", b"token_ids", "top_tokens", b"top_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["errors", b"errors", "forward_seconds", b"forward_seconds", "logprobs", b"logprobs", "prompt_scores", b"prompt_scores", "sampling_seconds", b"sampling_seconds", "scoring_seconds", b"scoring_seconds", "token_counts", b"token_counts", "token_ids", b"token_ids", "top_tokens", b"top_tokens"]) -> None: ...
 
 global___StepResponse = StepResponse
 

@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 from shoal_proto import shard_pb2
 from shoal_shard.arithmetic import ceil_div
 from shoal_shard.step import runner
+from shoal_shard.warmup.synthetic import SyntheticSteps
 from tests.shard.support import Driver
 
 PROMPT = [(7 * i) % 250 + 3 for i in range(150)]
@@ -74,3 +75,18 @@ def test_a_row_in_use_is_refused(driver):
     driver.add(0, PROMPT[:5])
     with pytest.raises(ValueError, match="row 0 is already in use"):
         driver.step()
+
+
+def test_warm_up_times_scoring_apart_from_the_forward_pass(driver, monkeypatch):
+    """On a clock that only logits move: a second for each position."""
+    clock, logits = [0.0], driver.model.logits
+
+    def timed_logits(hidden):
+        clock[0] += len(hidden)
+        return logits(hidden)
+
+    monkeypatch.setattr(driver.model, "logits", timed_logits)
+    monkeypatch.setattr(driver.model.backend.hardware, "timestamp", lambda: clock[0])
+    limits = shard_pb2.WarmupRequest(max_rows=2, max_step_tokens=20, max_sequence_tokens=40)
+    timings = SyntheticSteps(driver.runner, driver.model, limits, []).time_steps()
+    assert (timings.step_seconds, timings.token_seconds, timings.output_seconds) == (1, 1 / 20, 1)

@@ -1,6 +1,7 @@
 import math
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -43,9 +44,11 @@ def sample(backend, logits, requests):
     for row, (sequence, tokens, mask) in enumerate(requests):
         table[row, : len(tokens)] = torch.tensor(tokens)
         draws.append(Draw(row, sequence, row, len(tokens), row, mask, None))
-    logits = logits.clone()
     run = Sampler(backend, DEFAULTS, EOS).stage(draws, table, Staging(1 << 20, backend.hardware))
-    return logits, *run(logits)
+    processed, choose = [], backend.choose
+    with patch.object(backend, "choose", lambda x, y: processed.append(x.clone()) or choose(x, y)):
+        results = run(logits.clone())
+    return *processed, *results
 
 
 def random_logits(rows, seed=0):

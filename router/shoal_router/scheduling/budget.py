@@ -13,25 +13,31 @@ _LONGEST_SAMPLE_SECONDS, _SLOWEST_SAMPLE = 0.5, 2.5
 
 @dataclass(frozen=True)
 class CostModel:
-    """Warm-up's timings. `attended` adds up the positions that each token attends to."""
+    """Warm-up's timings.
+
+    `attended` adds up the positions that each token attends to. `outputs` counts the tokens whose
+    logits are computed, to sample the next token or to score it.
+    """
 
     step_seconds: float  # reading the weights once
     token_seconds: float
     position_seconds: float
+    output_seconds: float = 0.0
 
-    def arithmetic(self, tokens: int, attended: int) -> float:
-        return tokens * self.token_seconds + attended * self.position_seconds
+    def arithmetic(self, tokens: int, attended: int, outputs: int = 0) -> float:
+        products = tokens * self.token_seconds + outputs * self.output_seconds
+        return products + attended * self.position_seconds
 
-    def seconds(self, tokens: int, attended: int) -> float:
-        weights = max(self.step_seconds, tokens * self.token_seconds)
+    def seconds(self, tokens: int, attended: int, outputs: int = 0) -> float:
+        weights = max(self.step_seconds, self.arithmetic(tokens, 0, outputs))
         return weights + attended * self.position_seconds
 
-    def tokens_within(self, seconds: float, start: int) -> int:
+    def tokens_within(self, seconds: float, start: int, scored: bool = False) -> int:
         """The longest chunk from position `start` whose arithmetic takes at most `seconds`."""
         if seconds <= 0:
             return 0
         # The positive root of position_seconds / 2 * n**2 + linear * n = seconds.
-        linear = self.token_seconds + self.position_seconds * (start + 0.5)
+        linear = self.arithmetic(1, 0, scored) + self.position_seconds * (start + 0.5)
         discriminant = linear**2 + 2 * self.position_seconds * seconds
         return int(2 * seconds / (linear + math.sqrt(discriminant)))
 
@@ -74,14 +80,21 @@ class PrefillBudget:
         self._seconds = seconds
         self._guaranteed = MIN_PREFILL_TOKENS
 
-    def affordable(self, start: int) -> int:
-        """The longest chunk that may start at this position."""
+    def affordable(self, start: int, scored: bool) -> int:
+        """The longest chunk that may start at this position. A `scored` prompt wants logprobs."""
+        weight = self._weight(scored)
+        tokens = math.ceil(self._tokens / weight)
         if not self.timed or self._seconds == math.inf:
-            return self._tokens
-        in_time = self._cost.tokens_within(self._seconds, start)
-        return min(self._tokens, max(in_time, self._guaranteed))
+            return tokens
+        in_time = self._cost.tokens_within(self._seconds, start, scored)
+        return min(tokens, max(in_time, math.ceil(self._guaranteed / weight)))
 
-    def spend(self, start: int, count: int) -> None:
-        self._tokens -= count
-        self._guaranteed -= count
-        self._seconds -= self._cost.arithmetic(count, attended_by(start, count))
+    def spend(self, start: int, count: int, scored: bool, outputs: int) -> None:
+        weighed = math.ceil(count * self._weight(scored))
+        self._tokens = max(0, self._tokens - weighed)
+        self._guaranteed -= weighed
+        self._seconds -= self._cost.arithmetic(count, attended_by(start, count), outputs)
+
+    def _weight(self, scored: bool) -> float:
+        """A scored token counts as the number of plain ones that take as long."""
+        return self._cost.arithmetic(1, 0, scored) / self._cost.token_seconds

@@ -19,6 +19,7 @@ class Plan:
     counts: list[int] = field(default_factory=list)
     samples: list[bool] = field(default_factory=list)
     num_decoding: int = 0
+    chunk_outputs: int = 0  # the chunks' tokens whose logits are computed
 
     admitted: list[Sequence] = field(default_factory=list)  # new to the shards
     block_rows: list[int] = field(default_factory=list)
@@ -30,11 +31,12 @@ class Plan:
     def num_chunks(self) -> int:
         return len(self.sequences) - self.num_decoding
 
-    def work(self) -> tuple[int, int]:
-        """The tokens computed and the positions that they attend to, drafts aside."""
+    def work(self) -> tuple[int, int, int]:
+        """CostModel's `tokens`, `attended` and `outputs`, drafts aside."""
         split = self.num_decoding
         chunks = map(attended_by, self.starts[split:], self.counts[split:])
-        return sum(self.counts), sum(self.starts[:split]) + split + sum(chunks)
+        attended = sum(self.starts[:split]) + split + sum(chunks)
+        return sum(self.counts), attended, split + self.chunk_outputs
 
     def is_current(self, sequence: Sequence) -> bool:
         """Whether this step's result counts: not if the sequence has ended or been preempted."""

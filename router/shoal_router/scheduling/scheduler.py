@@ -203,16 +203,18 @@ class Scheduler:
             match = self.cache.match(sequence)
             if shared := self._find_leader(match):
                 sequence, end = shared
-            elif budget.affordable(match.tokens) and self.cache.can_admit(
+            elif budget.affordable(match.tokens, sequence.scored) and self.cache.can_admit(
                 sequence, match, len(self.running)
             ):
                 self._admit(sequence, match, plan)
             else:
                 return False
         start = sequence.computed
-        tokens = min(end - start, math.ceil(budget.affordable(start) / parts))
+        tokens = min(end - start, math.ceil(budget.affordable(start, sequence.scored) / parts))
         if tokens:
-            budget.spend(start, tokens)
+            outputs = sequence.outputs_in(start, tokens)
+            budget.spend(start, tokens, sequence.scored, outputs)
+            plan.chunk_outputs += outputs
             self._add_chunk(sequence, tokens, plan)
             # This step samples a stream's first token, so the step must now be kept short.
             if sequence.decoding and sequence.length < sequence.max_length:

@@ -33,6 +33,15 @@ class Sequence:
     decoding: bool = False
     reserved: int = 0  # positions that the cache has made room for
 
+    @property
+    def scored(self) -> bool:
+        return self.score_from is not None
+
+    def outputs_in(self, start: int, count: int) -> int:
+        """How many of a chunk's tokens need logits: to score the next token, or to sample it."""
+        first_wanted = len(self.tokens) if self.score_from is None else self.score_from
+        return max(0, start + count - max(start, first_wanted - 1))
+
 
 Urgency = tuple[bool, int, int]
 

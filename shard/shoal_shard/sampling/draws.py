@@ -44,3 +44,7 @@ class Draw(NamedTuple):
     source: int  # the index in the batch of the token whose logits are sampled
     mask: bytes | None  # from a grammar: one bit for each token, set if it is allowed
     guess: int | None  # the draft token for this position; later draws count only if it is right
+
+    @property
+    def has_processors(self) -> bool:
+        return bool(self.sequence.parameters or self.sequence.logit_bias) or self.mask is not None

@@ -1,8 +1,13 @@
-"""Samples a batch of draws, each with its own parameters."""
+"""Samples a batch of draws, each with its own parameters.
+
+A draw's options cost that draw alone: each processor, and the search for the likeliest tokens, gets
+only the rows of logits that asked for it. Which rows those are is known on the host, so nothing is
+read back from the device.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from shoal_shard.backends import noise
@@ -10,8 +15,37 @@ from shoal_shard.backends.base import Backend
 from shoal_shard.config import ShardConfig
 from shoal_shard.hardware.staging import Staging
 from shoal_shard.sampling.draws import Draw
+from shoal_shard.sampling.logprobs import likeliest, logprobs_of
 from shoal_shard.sampling.processors import PROCESSORS
-from shoal_shard.sampling.processors.base import History, Setup
+from shoal_shard.sampling.processors.base import History, Processor, Setup
+
+
+class _Selection:
+    """Some of a step's draws, by index. Unless that is all of them, their rows are copied out."""
+
+    def __init__(self, indices: Sequence[int], total: int, staging: Staging) -> None:
+        self._indices = staging.put(indices) if len(indices) < total else None
+
+    @property
+    def is_all(self) -> bool:
+        return self._indices is None
+
+    def take(self, rows: Tensor) -> Tensor:
+        return rows if self._indices is None else rows.index_select(0, self._indices)
+
+    def put(self, rows: Tensor, taken: Tensor) -> Tensor:
+        """Returns `rows` with these ones replaced. It overwrites `rows`, unless that is all."""
+        if self._indices is None:
+            return taken
+        return rows.index_copy_(0, self._indices.long(), taken)
+
+
+class _Pass(NamedTuple):
+    """Consecutive processors that the same draws use, each with its argument."""
+
+    selection: _Selection
+    history: History
+    processors: list[tuple[Processor, Tensor]]
 
 
 class Sampler:
@@ -26,48 +60,56 @@ class Sampler:
         """Stages the draws' arguments, and returns a function to call on the logits.
 
         Call that function after the upload. It overwrites the logits, writes each sampled token
-        into its row of `tokens`, and returns the tokens followed by the results of `logprobs_of`.
+        into its row of `tokens`, and returns the tokens followed by what `logprobs_of` would.
         """
-        plain = not any(
-            d.sequence.parameters or d.sequence.logit_bias or d.mask is not None for d in draws
-        )
-        staged = [] if plain else [(p, p.stage(draws, staging)) for p in self._processors]
-        active = [(processor, argument) for processor, argument in staged if argument is not None]
-        history = History(draws, tokens, staging) if active else None
+
+        def select(indices: Sequence[int]) -> _Selection | None:
+            return _Selection(indices, len(draws), staging) if indices else None
+
+        altered = [index for index, draw in enumerate(draws) if draw.has_processors]
+        passes = self._stage_passes(draws, altered, tokens, staging)
+        wanting_raw = select([i for i in altered if not draws[i].sequence.processed_logprobs])
+        wanting_top = select([i for i, draw in enumerate(draws) if draw.sequence.top_n])
+        top_n = max((draw.sequence.top_n for draw in draws), default=0)
         keys = [key for draw in draws for key in noise.stream(draw.sequence.seed, draw.position)]
         streams = staging.put(keys).view(-1, 3)
         cells = staging.put([draw.row * tokens.shape[1] + draw.position for draw in draws])
-        wanted = [index for index, draw in enumerate(draws) if draw.sequence.processed_logprobs]
-        processed = staging.put(wanted) if active and 0 < len(wanted) < len(draws) else None
-        top_n = max((draw.sequence.top_n for draw in draws), default=0)
 
         def sample(logits: Tensor) -> list[Tensor]:
-            reported = logits
-            if history:
-                if len(wanted) < len(draws):
-                    reported = logits.clone()
-                for processor, argument in active:
-                    processor.apply(logits, argument, history)
-                if processed is not None:
-                    reported[processed] = logits[processed]
+            raw = logits
+            if passes and wanting_raw:
+                raw = logits.clone() if wanting_raw.is_all else wanting_raw.take(logits)
+            for selection, history, processors in passes:
+                rows = selection.take(logits)
+                for processor, argument in processors:
+                    processor.apply(rows, argument, history)
+                selection.put(logits, rows)
             chosen = self._backend.choose(logits, streams)
             valid = chosen.clamp(min=0)
             tokens.view(-1)[cells] = valid.int()
-            return [chosen, *logprobs_of(self._backend, reported, valid, top_n)]
+            if passes and wanting_raw:
+                logits = wanting_raw.put(logits, raw)
+            if wanting_top is None:
+                return [chosen, *logprobs_of(self._backend, logits, valid)]
+            top_ids = valid.new_zeros(len(draws), min(top_n, logits.shape[1]))
+            top_ids = wanting_top.put(top_ids, likeliest(wanting_top.take(logits), top_n))
+            return [chosen, *logprobs_of(self._backend, logits, valid, top_ids)]
 
         return sample
 
-
-def logprobs_of(backend: Backend, logits: Tensor, tokens: Tensor, top_n: int) -> list[Tensor]:
-    """The logprob of each row's token, and with `top_n` the likeliest ids and their logprobs."""
-    normalisers, _ = backend.summarise(logits)
-    logprobs = logits.gather(1, tokens[:, None])[:, 0] - normalisers
-    if not top_n:
-        return [logprobs]
-    # topk breaks ties arbitrarily. So sort by a unique integer: the logit's bits, mapped to sort as
-    # the float does, in the high half, and the token id as a tie-breaker.
-    bits = logits.view(torch.int32).long()
-    order = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32
-    order -= torch.arange(logits.shape[1], device=logits.device)
-    ids = order.topk(min(top_n, logits.shape[1])).indices
-    return [logprobs, ids, logits.gather(1, ids) - normalisers[:, None]]
+    def _stage_passes(
+        self, draws: Sequence[Draw], altered: Sequence[int], tokens: Tensor, staging: Staging
+    ) -> list[_Pass]:
+        passes: list[_Pass] = []
+        previous: list[int] = []
+        for processor in self._processors if altered else ():
+            indices = [index for index in altered if processor.is_used_by(draws[index])]
+            users = [draws[index] for index in indices]
+            if not users or (argument := processor.stage(users, staging)) is None:
+                continue
+            if indices != previous:
+                selection = _Selection(indices, len(draws), staging)
+                passes.append(_Pass(selection, History(users, tokens, staging), []))
+                previous = indices
+            passes[-1].processors.append((processor, argument))
+        return passes

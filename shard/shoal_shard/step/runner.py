@@ -10,7 +10,9 @@ from shoal_proto import shard_pb2
 from shoal_shard.backends.base import Forward
 from shoal_shard.hardware.staging import Staging
 from shoal_shard.models.base import Model
-from shoal_shard.sampling.sampler import Sampler, logprobs_of
+from shoal_shard.sampling.logprobs import likeliest, logprobs_of
+from shoal_shard.sampling.processors import PROCESSORS
+from shoal_shard.sampling.sampler import Sampler
 from shoal_shard.step.inputs import InputBuffers
 from shoal_shard.step.reading import Scoring, StepWork, read_step
 from shoal_shard.step.results import report_draws, report_scoring
@@ -60,7 +62,9 @@ class Runner:
         self._inputs.fetch_tokens(batch)
 
         hidden = self._model.forward(batch) if batch.adapters else self._compiled(batch)
+        scoring_started = hardware.timestamp()
         scores = [self._score(scoring, hidden) for scoring in work.scorings]
+        scored = hardware.timestamp()
         logits = self._model.logits(hidden.index_select(0, sources)) if work.draws else None
         computed = hardware.timestamp()
         drawn = [] if logits is None else sample(logits)
@@ -72,6 +76,7 @@ class Runner:
             # Reading the clock also waits for the device, even if the step returns no tensors.
             response.sampling_seconds = hardware.seconds_between(computed, sampled)
             response.forward_seconds = hardware.seconds_between(started, computed)
+            response.scoring_seconds = hardware.seconds_between(scoring_started, scored)
             results = iter(wait())
             if drawn:
                 report_draws(response, work.draws, list(islice(results, len(drawn))))
@@ -105,18 +110,18 @@ class Runner:
         positions, model = scoring.positions, self._model
         targets = self._table.tokens[scoring.row, positions.start : positions.stop].long()
         states = hidden[scoring.source : scoring.source + len(positions)]
-        pieces = [
-            logprobs_of(model.backend, model.logits(piece), ids, scoring.top_n)
-            for piece, ids in zip(
-                states.split(SCORING_ROWS), targets.split(SCORING_ROWS), strict=True
-            )
-        ]
+        pieces = []
+        for piece, ids in zip(states.split(SCORING_ROWS), targets.split(SCORING_ROWS), strict=True):
+            logits = model.logits(piece)
+            top_ids = likeliest(logits, scoring.top_n) if scoring.top_n else None
+            pieces.append(logprobs_of(model.backend, logits, ids, top_ids))
+            del logits  # before the next piece's are made
         return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
 
 def _staging_words(limits: shard_pb2.WarmupRequest, vocab_size: int) -> int:
     """The staging buffer's size, for a step in which every row is new and uses every processor."""
     draws = limits.max_rows * (1 + limits.max_draft_tokens)
-    per_draw = vocab_size // 32 + 3 * limits.max_logit_bias + 64
+    per_draw = vocab_size // 32 + 3 * limits.max_logit_bias + 8 * len(PROCESSORS) + 16
     per_row = limits.max_sequence_tokens * 5 // 4 + 64
     return 4 * limits.max_step_tokens + limits.max_rows * per_row + draws * per_draw + 1024

@@ -1,8 +1,8 @@
 """Synthetic steps for warm-up. They depend only on the limits, so every rank runs the same ones."""
 
-import time
 from collections.abc import Sequence
 from itertools import cycle
+from typing import NamedTuple
 
 from shoal_proto import shard_pb2
 from shoal_shard.arithmetic import ceil_div
@@ -11,6 +11,7 @@ from shoal_shard.sampling.processors import PARAMETERS
 from shoal_shard.step.runner import Runner
 
 _TIMED_CONTEXT = 2048
+_TOP_N = 20  # the most alternatives that a request may ask for by default
 # Prompt lengths that cover attention's cases: several tiles of queries, keys that are split among
 # programs, and a single token.
 _MIXED_LENGTHS = (150, 37, 3, 1)
@@ -20,6 +21,11 @@ _MIXED_PARAMETERS: tuple[dict[str, float], ...] = (
     {"typical_p": 0.8},
     {},
 )
+
+
+class _Seconds(NamedTuple):
+    forward: float  # all of the step but its scoring
+    scoring: float
 
 
 class _StepBuilder:
@@ -107,9 +113,9 @@ class SyntheticSteps:
     def worst_step(self) -> None:
         """Runs the step that needs the most memory.
 
-        It has the most tokens and draws that the limits allow, and every draw uses every processor.
-        It also asks for prompt logprobs, uses the LoRA adapters, and has one sequence at full
-        length.
+        It has the most tokens and draws that the limits allow. Every row but the first uses every
+        processor, so the sampler has to copy them out. It also asks for prompt logprobs, uses the
+        LoRA adapters, and has one sequence at full length.
         """
         limits, model, builder = self._limits, self._model, self._builder()
         drafts = min(limits.max_draft_tokens, limits.max_step_tokens - 1)
@@ -124,8 +130,10 @@ class SyntheticSteps:
             spare -= count - 1
             start = longest - count if row == rows - 1 and model.paged else 0
             sequence = builder.add(count, start, drafts)
-            sequence.adapter, sequence.processed_logprobs = adapter, row > 0
-            _use_everything(sequence, builder.step, biases=biases, drafts=drafts, mask=mask)
+            sequence.adapter = adapter
+            sequence.score_from = 1
+            if row or rows == 1:
+                _use_everything(sequence, builder.step, biases=biases, drafts=drafts, mask=mask)
         self._run(builder)
 
     def time_steps(self) -> shard_pb2.Timings:
@@ -133,37 +141,44 @@ class SyntheticSteps:
         context = self._timed_context
         tokens = self._model.backend.hardware.timed_prefill_tokens
         tokens = max(1, min(tokens, self._limits.max_step_tokens, context // 2))
-        single = min(self._time(1) for _ in range(3))
-        early = min(self._time(tokens) for _ in range(2))
+        single = min(self._time(1).forward for _ in range(3))
+        prefills = [self._time(tokens, scored=True) for _ in range(2)]
+        early = min(each.forward for each in prefills)
         start = context - tokens if self._model.paged else 0
-        late = self._time(tokens, start) if start else early
+        late = self._time(tokens, start).forward if start else early
+        if late > 3 * early:  # more likely a pause of the process than the cost of attention
+            late = min(late, self._time(tokens, start).forward)
         return shard_pb2.Timings(
             step_seconds=single,
             token_seconds=early / tokens,
             position_seconds=max(0.0, late - early) / (tokens * max(1, start)),
+            output_seconds=min(each.scoring for each in prefills) / max(1, tokens - 1),
         )
 
-    def _time(self, count: int, start: int = 0) -> float:
+    def _time(self, count: int, start: int = 0, *, scored: bool = False) -> _Seconds:
         builder = self._builder()
-        builder.add(count, start)
-        return self._run(builder)
+        sequence = builder.add(count, start)
+        if scored:
+            sequence.score_from, sequence.top_n = 1, _TOP_N
+        response = self._run(builder)
+        whole = response.forward_seconds + response.sampling_seconds
+        return _Seconds(whole - response.scoring_seconds, response.scoring_seconds)
 
     def _builder(self) -> _StepBuilder:
         return _StepBuilder(self._model, self.blocks)
 
-    def _run(self, builder: _StepBuilder) -> float:
-        started = time.perf_counter()
-        self._runner.step(builder.step, builder.sequences)()
-        seconds = time.perf_counter() - started
+    def _run(self, builder: _StepBuilder) -> shard_pb2.StepResponse:
+        response = self._runner.step(builder.step, builder.sequences)()
         self._runner.clear()
-        return seconds
+        return response
 
 
 def _use_everything(
     sequence: shard_pb2.NewSequence, step: shard_pb2.Step, *, biases: int, drafts: int, mask: bytes
 ) -> None:
     """Turns on sampling, logprobs and every logits processor for this sequence."""
-    sequence.seed = sequence.top_n = sequence.score_from = 1
+    sequence.seed = sequence.score_from = 1
+    sequence.top_n = _TOP_N
     sequence.logit_bias.update(dict.fromkeys(range(biases), 1.0))
     for parameter in PARAMETERS:
         lowest = parameter.minimum + (1 if parameter.integer else 0.5)

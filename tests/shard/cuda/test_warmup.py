@@ -219,9 +219,9 @@ def test_the_worst_step_has_everything(config, use_kernels, monkeypatch):
     warm(config)
     ((worst, sequences),) = calls
     assert sum(worst.counts) + sum(len(draft.token_ids) for draft in worst.drafts) == 100
-    assert (len(worst.rows), len(worst.masks)) == (6, 18)
+    assert (len(worst.rows), len(worst.masks)) == (6, 15)
     assert worst.starts[-1] + worst.counts[-1] + 2 == 96
-    assert all(s.score_from and s.top_n and s.parameters and s.logit_bias for s in sequences)
+    assert all(s.score_from and s.top_n and s.parameters and s.logit_bias for s in sequences[1:])
 
 
 @pytest.mark.parametrize(("rows", "tokens", "length"), [(1, 1, 2), (9, 4, 3), (2, 70, 5)])

@@ -1,7 +1,7 @@
 """The base classes of logits processors.
 
-A processor runs over the whole batch, and only in steps where some request uses it. It must leave
-the rows of other requests exactly as they are, and compute each row from that row alone.
+A processor is given only the draws that use it: their rows of logits, arguments and history. It
+must compute each row from that row alone.
 """
 
 from abc import ABC, abstractmethod
@@ -72,9 +72,13 @@ class Processor(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
+    def is_used_by(self, draw: Draw) -> bool:
+        """Whether `stage` and `apply` are to be given this draw."""
+        return True
+
     @abstractmethod
     def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
-        """Stages the tensor that `apply` will get as `argument`. None if no draw uses it."""
+        """Stages the tensor that `apply` will get as `argument`. None skips `apply`."""
 
     @abstractmethod
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
@@ -86,12 +90,13 @@ class ScalarProcessor(Processor):
 
     parameter: ClassVar[Parameter]
 
+    def is_used_by(self, draw: Draw) -> bool:
+        value = draw.sequence.parameters.get(self.parameter.name)
+        return value is not None and value != self.parameter.neutral
+
     def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
-        name, neutral = self.parameter.name, self.parameter.neutral
-        values = [draw.sequence.parameters.get(name, neutral) for draw in draws]
-        if values.count(neutral) == len(values):
-            return None
-        return staging.put_floats([_representable(value) for value in values])
+        name = self.parameter.name
+        return staging.put_floats([_representable(x.sequence.parameters[name]) for x in draws])
 
 
 def named_parameter(name: str) -> Parameter:

@@ -20,14 +20,15 @@ from shoal_shard.sampling.processors.base import (
 class LogitBias(Processor):
     """Its argument is [3, biases] int32: draw indices, token ids, and the float32 biases' bits."""
 
+    def is_used_by(self, draw: Draw) -> bool:
+        return bool(draw.sequence.logit_bias)
+
     def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
         biases = [
             (index, token, amount)
             for index, draw in enumerate(draws)
             for token, amount in draw.sequence.logit_bias.items()
         ]
-        if not biases:
-            return None
         indices, tokens, amounts = zip(*biases, strict=True)
         bits = np.array(amounts, np.float32).view(np.int32)
         return staging.put(np.concatenate([indices, tokens, bits])).view(3, -1)
@@ -47,20 +48,20 @@ class MinNewTokens(ScalarProcessor):
 
 
 class GrammarMask(Processor):
-    """Its argument is [masked draws, 1 + words]: a draw's index, then its token bitmask."""
+    """Its argument is [draws, words]: each draw's token bitmask."""
+
+    def is_used_by(self, draw: Draw) -> bool:
+        return draw.mask is not None
 
     def stage(self, draws: Sequence[Draw], staging: Staging) -> Tensor | None:
-        masks = {index: draw.mask for index, draw in enumerate(draws) if draw.mask is not None}
-        if not masks:
-            return None
-        words = np.zeros((len(masks), 2 + max(map(len, masks.values())) // 4), np.int32)
-        for line, (index, mask) in zip(words, masks.items(), strict=True):
-            line[0] = index
-            line[1:].view(np.uint8)[: len(mask)] = np.frombuffer(mask, np.uint8)
+        masks = [draw.mask or b"" for draw in draws]
+        words = np.zeros((len(masks), 1 + max(map(len, masks)) // 4), np.int32)
+        for line, mask in zip(words, masks, strict=True):
+            line.view(np.uint8)[: len(mask)] = np.frombuffer(mask, np.uint8)
         return staging.put(words.ravel()).view(words.shape)
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
         shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-        allowed = ((argument[:, 1:, None] >> shifts) & 1).flatten(1)
+        allowed = ((argument[:, :, None] >> shifts) & 1).flatten(1)
         allowed = torch.nn.functional.pad(allowed, (0, logits.shape[1] - allowed.shape[1]))
-        logits[argument[:, 0]] = logits[argument[:, 0]].masked_fill_(allowed == 0, -math.inf)
+        logits.masked_fill_(allowed == 0, -math.inf)

@@ -16,8 +16,7 @@ class Watermark(ScalarProcessor):
         # seed is the previous token, read on the host, so this processor alone waits for a GPU.
         vocab_size, device = logits.shape[1], logits.device
         favoured = int(self.setup.watermark_gamma * vocab_size)
-        previous = history.tokens[:, -1].tolist()
-        for index in argument.nonzero().flatten().tolist():
-            generator = torch.Generator(device).manual_seed(_HASH_KEY * previous[index])
+        for index, previous in enumerate(history.tokens[:, -1].tolist()):
+            generator = torch.Generator(device).manual_seed(_HASH_KEY * previous)
             order = torch.randperm(vocab_size, generator=generator, device=device)
             logits[index, order[:favoured]] += self.setup.watermark_delta
