@@ -7,6 +7,7 @@
 """
 
 import asyncio
+import gc
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,15 @@ class OffloadedTask:
         return await asyncio.get_running_loop().run_in_executor(self.offloader.small_pool, piece)
 
 
+def _without_collections(piece: Callable[[], T]) -> T:
+    """Making a million objects would start many garbage collections, all holding the GIL."""
+    gc.disable()
+    try:
+        return piece()
+    finally:
+        gc.enable()
+
+
 class _Lane:
     """One thread, which goes to the waiting piece that is due first."""
 
@@ -80,7 +90,7 @@ class _Lane:
             rest = time.monotonic() - started if self.should_rest() else 0
             loop.call_later(max(rest, 0.001), self._pass_on)
 
-        running = loop.run_in_executor(self.thread, piece)
+        running = loop.run_in_executor(self.thread, _without_collections, piece)
         running.add_done_callback(on_done)
         return await asyncio.shield(running)  # a thread cannot be cancelled, and keeps the lane
 

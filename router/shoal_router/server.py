@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import ssl
+import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 # Once generation has ended, how long each listener waits for clients to read their responses.
 _FLUSH_SECONDS = 1
+# The event loop waits this long for a busy thread's GIL, several times a step. The default is 5 ms.
+_GIL_SWITCH_SECONDS = 0.0005
 
 
 def serve(
@@ -56,6 +59,7 @@ def serve(
         on_ready(http_port, grpc_port)
 
     hide_torch(config)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     _allow_many_connections()
     uvloop.run(main())
 

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any
 
+import h11
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -14,6 +15,7 @@ from shoal_router.errors import Unavailable
 
 # Longer than load balancers keep an idle connection (commonly 60 s), so that they close it first.
 IDLE_SECONDS = 75
+_DISCARD_PAUSE_SECONDS = 0.005
 _UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
@@ -41,6 +43,10 @@ class HttpConnection(H11Protocol):
         super().handle_events()
         if not self._is_idle:
             self._reserve.mark_not_idle(self._give_way)
+        elif self.conn.their_state is h11.SEND_BODY:
+            # The rest of a refused body is read only to be dropped, so that need not hog the loop.
+            self.flow.pause_reading()
+            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_reading)
 
     def on_response_complete(self) -> None:
         self._idle_timer.cancel()
@@ -64,6 +70,10 @@ class HttpConnection(H11Protocol):
     def _become_idle(self) -> None:
         self._idle_timer = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)
         self._reserve.mark_idle(self._give_way)
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _close_if_idle(self) -> None:
         if self._is_idle:

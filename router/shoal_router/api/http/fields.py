@@ -28,6 +28,9 @@ class Body(BaseModel):
     # Any limit on strings makes pydantic read them, and so refuse a lone surrogate by field name.
     model_config = ConfigDict(strict=True, str_min_length=0)
 
+    def model_post_init(self, context: object, /) -> None:
+        """Running any Python for each object lets the event loop take the GIL during validation."""
+
 
 class GrammarSpec(Body):
     """A constraint on the output, in TGI's form or OpenAI's."""
