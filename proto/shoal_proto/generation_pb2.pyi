@@ -99,6 +99,8 @@ class Chat(google.protobuf.message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_PROMPT_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    THINKING_FIELD_NUMBER: builtins.int
     tool_choice: builtins.str
     """"auto" (the default), "none", "required", or a tool's name."""
     parallel_tool_calls: builtins.bool
@@ -107,6 +109,10 @@ class Chat(google.protobuf.message.Message):
     """Replaces the instruction on how to call tools."""
     chat_template_kwargs: builtins.str
     """A JSON object of variables for the template."""
+    reasoning_effort: builtins.str
+    """How much a reasoning model reasons, as in OpenAI's API: "none", "low", "high" and so on."""
+    thinking: builtins.bool
+    """Switches reasoning on or off, where the template can. Unset: the template's default."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]: ...
     @property
@@ -120,11 +126,15 @@ class Chat(google.protobuf.message.Message):
         parallel_tool_calls: builtins.bool | None = ...,
         tool_prompt: builtins.str | None = ...,
         chat_template_kwargs: builtins.str = ...,
+        reasoning_effort: builtins.str = ...,
+        thinking: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_tool_prompt", b"_tool_prompt", "parallel_tool_calls", b"parallel_tool_calls", "tool_prompt", b"tool_prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_tool_prompt", b"_tool_prompt", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tool_prompt", b"tool_prompt", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_tool_prompt", b"_tool_prompt", "parallel_tool_calls", b"parallel_tool_calls", "thinking", b"thinking", "tool_prompt", b"tool_prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_tool_prompt", b"_tool_prompt", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "thinking", b"thinking", "tool_choice", b"tool_choice", "tool_prompt", b"tool_prompt", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking", b"_thinking"]) -> typing.Literal["thinking"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_tool_prompt", b"_tool_prompt"]) -> typing.Literal["tool_prompt"] | None: ...
 
@@ -421,6 +431,8 @@ class GenerateResponse(google.protobuf.message.Message):
     PREFILL_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     DROPPED_MESSAGES_FIELD_NUMBER: builtins.int
+    REASONING_CONTENT_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     text: builtins.str
     finish_reason: global___FinishReason.ValueType
     prompt_tokens: builtins.int
@@ -431,6 +443,10 @@ class GenerateResponse(google.protobuf.message.Message):
     """Set when sampling: the seed that replays this answer."""
     dropped_messages: builtins.int
     """Chat messages that `truncate` dropped."""
+    reasoning_content: builtins.str
+    """In a chat, what the model thought before it answered. It is not part of `text`."""
+    reasoning_tokens: builtins.int
+    """How many of `generated_tokens` were reasoning."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]: ...
     @property
@@ -452,9 +468,11 @@ class GenerateResponse(google.protobuf.message.Message):
         prefill: collections.abc.Iterable[global___Token] | None = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         dropped_messages: builtins.int = ...,
+        reasoning_content: builtins.str = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "cached_tokens", b"cached_tokens", "dropped_messages", b"dropped_messages", "finish_reason", b"finish_reason", "generated_tokens", b"generated_tokens", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "cached_tokens", b"cached_tokens", "dropped_messages", b"dropped_messages", "finish_reason", b"finish_reason", "generated_tokens", b"generated_tokens", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "reasoning_content", b"reasoning_content", "reasoning_tokens", b"reasoning_tokens", "seed", b"seed", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse
@@ -466,8 +484,11 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
     RESPONSE_FIELD_NUMBER: builtins.int
+    REASONING_CONTENT_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The pieces, joined, are the response's text."""
+    reasoning_content: builtins.str
+    """The pieces, joined, are the response's reasoning."""
     @property
     def token(self) -> global___Token: ...
     @property
@@ -480,11 +501,77 @@ class GenerateStreamResponse(google.protobuf.message.Message):
         text: builtins.str = ...,
         token: global___Token | None = ...,
         response: global___GenerateResponse | None = ...,
+        reasoning_content: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["response", b"response", "token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["response", b"response", "text", b"text", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reasoning_content", b"reasoning_content", "response", b"response", "text", b"text", "token", b"token"]) -> None: ...
 
 global___GenerateStreamResponse = GenerateStreamResponse
+
+@typing.final
+class OpenAIRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUTE_FIELD_NUMBER: builtins.int
+    BODY_FIELD_NUMBER: builtins.int
+    DEFAULTS_FIELD_NUMBER: builtins.int
+    DEFAULT_REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    DEFAULT_THINKING_FIELD_NUMBER: builtins.int
+    BACKGROUND_FIELD_NUMBER: builtins.int
+    route: builtins.str
+    """"/v1/chat/completions" or "/v1/completions"."""
+    body: builtins.str
+    """The JSON that would be posted to that route. `stream` has no effect."""
+    default_reasoning_effort: builtins.str
+    """As in Chat, for a chat whose body says nothing about reasoning."""
+    default_thinking: builtins.bool
+    background: builtins.bool
+    """As in GenerateRequest."""
+    @property
+    def defaults(self) -> global___Parameters:
+        """Values for what the body leaves unset. With none, defaults are as for `Generate`."""
+
+    def __init__(
+        self,
+        *,
+        route: builtins.str = ...,
+        body: builtins.str = ...,
+        defaults: global___Parameters | None = ...,
+        default_reasoning_effort: builtins.str = ...,
+        default_thinking: builtins.bool | None = ...,
+        background: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_default_thinking", b"_default_thinking", "default_thinking", b"default_thinking", "defaults", b"defaults"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_default_thinking", b"_default_thinking", "background", b"background", "body", b"body", "default_reasoning_effort", b"default_reasoning_effort", "default_thinking", b"default_thinking", "defaults", b"defaults", "route", b"route"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_default_thinking", b"_default_thinking"]) -> typing.Literal["default_thinking"] | None: ...
+
+global___OpenAIRequest = OpenAIRequest
+
+@typing.final
+class OpenAIResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHOICES_FIELD_NUMBER: builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    json_schema: builtins.str
+    regex: builtins.str
+    @property
+    def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GenerateResponse]:
+        """In the route's order: all of the first prompt's choices, then the next prompt's."""
+
+    def __init__(
+        self,
+        *,
+        choices: collections.abc.Iterable[global___GenerateResponse] | None = ...,
+        json_schema: builtins.str = ...,
+        regex: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "grammar", b"grammar", "json_schema", b"json_schema", "regex", b"regex"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["grammar", b"grammar"]) -> typing.Literal["json_schema", "regex"] | None: ...
+
+global___OpenAIResponse = OpenAIResponse
 
 @typing.final
 class GenerateBatchRequest(google.protobuf.message.Message):
@@ -656,6 +743,8 @@ class InfoResponse(google.protobuf.message.Message):
     MAX_CLIENT_BATCH_SIZE_FIELD_NUMBER: builtins.int
     MAX_STOP_SEQUENCES_FIELD_NUMBER: builtins.int
     MAX_TOP_N_TOKENS_FIELD_NUMBER: builtins.int
+    MODEL_FINGERPRINT_FIELD_NUMBER: builtins.int
+    OPENAI_ROUTES_FIELD_NUMBER: builtins.int
     version: builtins.str
     model_id: builtins.str
     model_sha: builtins.str
@@ -672,8 +761,14 @@ class InfoResponse(google.protobuf.message.Message):
     max_client_batch_size: builtins.int
     max_stop_sequences: builtins.int
     max_top_n_tokens: builtins.int
+    model_fingerprint: builtins.str
+    """A digest of the weights, config, tokenizer, template and adapters, wherever they are stored."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def openai_routes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The routes that GenerateOpenAI takes."""
+
     def __init__(
         self,
         *,
@@ -694,7 +789,9 @@ class InfoResponse(google.protobuf.message.Message):
         max_client_batch_size: builtins.int = ...,
         max_stop_sequences: builtins.int = ...,
         max_top_n_tokens: builtins.int = ...,
+        model_fingerprint: builtins.str = ...,
+        openai_routes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dtype", b"dtype", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "model_sha", b"model_sha", "num_shards", b"num_shards", "quantize", b"quantize", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "device", b"device", "dtype", b"dtype", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_total_tokens", b"max_batch_total_tokens", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "model_fingerprint", b"model_fingerprint", "model_id", b"model_id", "model_sha", b"model_sha", "num_shards", b"num_shards", "openai_routes", b"openai_routes", "quantize", b"quantize", "version", b"version"]) -> None: ...
 
 global___InfoResponse = InfoResponse

@@ -55,6 +55,11 @@ class GenerationStub(object):
                 request_serializer=shoal__proto_dot_generation__pb2.GenerateBatchRequest.SerializeToString,
                 response_deserializer=shoal__proto_dot_generation__pb2.GenerateBatchResponse.FromString,
                 _registered_method=True)
+        self.GenerateOpenAI = channel.unary_unary(
+                '/shoal.v1.Generation/GenerateOpenAI',
+                request_serializer=shoal__proto_dot_generation__pb2.OpenAIRequest.SerializeToString,
+                response_deserializer=shoal__proto_dot_generation__pb2.OpenAIResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/shoal.v1.Generation/Tokenize',
                 request_serializer=shoal__proto_dot_generation__pb2.TokenizeRequest.SerializeToString,
@@ -95,6 +100,13 @@ class GenerationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GenerateOpenAI(self, request, context):
+        """Answers the body of one of OpenAI's routes, which is read as that route reads it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -124,6 +136,11 @@ def add_GenerationServicer_to_server(servicer, server):
                     servicer.GenerateBatch,
                     request_deserializer=shoal__proto_dot_generation__pb2.GenerateBatchRequest.FromString,
                     response_serializer=shoal__proto_dot_generation__pb2.GenerateBatchResponse.SerializeToString,
+            ),
+            'GenerateOpenAI': grpc.unary_unary_rpc_method_handler(
+                    servicer.GenerateOpenAI,
+                    request_deserializer=shoal__proto_dot_generation__pb2.OpenAIRequest.FromString,
+                    response_serializer=shoal__proto_dot_generation__pb2.OpenAIResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -223,6 +240,33 @@ class Generation(object):
             '/shoal.v1.Generation/GenerateBatch',
             shoal__proto_dot_generation__pb2.GenerateBatchRequest.SerializeToString,
             shoal__proto_dot_generation__pb2.GenerateBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateOpenAI(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.Generation/GenerateOpenAI',
+            shoal__proto_dot_generation__pb2.OpenAIRequest.SerializeToString,
+            shoal__proto_dot_generation__pb2.OpenAIResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,12 @@ class GenerationStub:
     ]
     """Answers a list in its order. Items wait for room, and a bad one fails alone."""
 
+    GenerateOpenAI: grpc.UnaryUnaryMultiCallable[
+        shoal_proto.generation_pb2.OpenAIRequest,
+        shoal_proto.generation_pb2.OpenAIResponse,
+    ]
+    """Answers the body of one of OpenAI's routes, which is read as that route reads it."""
+
     Tokenize: grpc.UnaryUnaryMultiCallable[
         shoal_proto.generation_pb2.TokenizeRequest,
         shoal_proto.generation_pb2.TokenizeResponse,
@@ -77,6 +83,12 @@ class GenerationAsyncStub:
         shoal_proto.generation_pb2.GenerateBatchResponse,
     ]
     """Answers a list in its order. Items wait for room, and a bad one fails alone."""
+
+    GenerateOpenAI: grpc.aio.UnaryUnaryMultiCallable[
+        shoal_proto.generation_pb2.OpenAIRequest,
+        shoal_proto.generation_pb2.OpenAIResponse,
+    ]
+    """Answers the body of one of OpenAI's routes, which is read as that route reads it."""
 
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         shoal_proto.generation_pb2.TokenizeRequest,
@@ -118,6 +130,14 @@ class GenerationServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[shoal_proto.generation_pb2.GenerateBatchResponse, collections.abc.Awaitable[shoal_proto.generation_pb2.GenerateBatchResponse]]:
         """Answers a list in its order. Items wait for room, and a bad one fails alone."""
+
+    @abc.abstractmethod
+    def GenerateOpenAI(
+        self,
+        request: shoal_proto.generation_pb2.OpenAIRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[shoal_proto.generation_pb2.OpenAIResponse, collections.abc.Awaitable[shoal_proto.generation_pb2.OpenAIResponse]]:
+        """Answers the body of one of OpenAI's routes, which is read as that route reads it."""
 
     @abc.abstractmethod
     def Tokenize(

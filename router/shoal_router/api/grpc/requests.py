@@ -19,15 +19,16 @@ async def translate(
     call: Call, request_id: str, message: pb.GenerateRequest
 ) -> tuple[Request, ChatPrompt | None]:
     given = message.parameters
-    request = _request(request_id, given)
+    request = await call.offload.run(request_of, request_id, given)
     asked = given.do_sample if given.HasField("do_sample") else None
     match message.WhichOneof("input"):
         case "chat":
-            prompt = await call.chat_prompt(chat_of(message.chat, request.truncate))
+            chat = await call.offload.run(chat_of, message.chat, request.truncate)
+            prompt = await call.chat_prompt(chat)
             request = with_sampling(request, asked=asked, otherwise=False, model=call.engine.info)
-            return prompt.apply(request), prompt
+            return await call.offload.run(prompt.apply, request), prompt
         case "token_ids":
-            request = replace(request, prompt=list(message.token_ids.ids))
+            request = replace(request, prompt=await call.offload.run(list, message.token_ids.ids))
         case "prompt":
             request = replace(request, prompt=message.prompt)
         case _:
@@ -35,7 +36,7 @@ async def translate(
     return with_sampling(request, asked=asked, otherwise=False), None
 
 
-def _request(request_id: str, given: pb.Parameters) -> Request:
+def request_of(request_id: str, given: pb.Parameters) -> Request:
     fields = {field.name: value for field, value in given.ListFields()}
     named = {name: fields[name] for name in NAMED_PARAMETERS if name in fields}
     return Request(
@@ -74,6 +75,8 @@ def chat_of(chat: pb.Chat, truncate: int | None = None) -> Chat:
         parallel_tool_calls=given.get("parallel_tool_calls"),
         tool_prompt=given.get("tool_prompt"),
         truncate=truncate,
+        reasoning_effort=chat.reasoning_effort or None,
+        thinking=given.get("thinking"),
         template_variables=_template_variables(chat.chat_template_kwargs or "{}"),
     )
 

@@ -4,56 +4,68 @@ from collections.abc import Sequence
 
 from shoal_proto import generation_pb2 as pb
 from shoal_router.api.answer import Answer
+from shoal_router.chat.parts import TOOL_CALLS, End, Part, Reasoning, Reply, Text
 from shoal_router.chat.prompt import ChatPrompt
-from shoal_router.chat.reply import ReplyParser
 from shoal_router.request import Event, Finish, FinishReason, Token
 
-_REASONS = {
+_REASONS: dict[str, pb.FinishReason.ValueType] = {
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
     FinishReason.EOS_TOKEN: pb.FINISH_REASON_EOS_TOKEN,
     FinishReason.STOP_SEQUENCE: pb.FINISH_REASON_STOP_SEQUENCE,
+    TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
 }
 
 
 class Responder:
-    """For one generation. In a chat, tool calls are taken out of the text and listed at the end."""
+    """For one generation. In a chat, reasoning and tool calls are kept apart from the text."""
 
     def __init__(self, prompt: ChatPrompt | None) -> None:
-        self._reply = prompt.reply_parser() if prompt else ReplyParser(None)
+        self._feed = prompt.parser().feed if prompt else _as_plain_text
         self._dropped_messages = prompt.dropped_messages if prompt else 0
+        self._parts: list[Part] = []
         self._prefill: Sequence[Token] = ()
 
     def piece(self, event: Event) -> pb.GenerateStreamResponse:
         self._prefill = self._prefill or event.prefill
+        parts = self._feed(event)
+        self._parts += parts
         return pb.GenerateStreamResponse(
-            text=self._reply.feed(event.text, last=event.finish is not None).text,
+            text="".join(part.text for part in parts if isinstance(part, Text)),
+            reasoning_content="".join(part.text for part in parts if isinstance(part, Reasoning)),
             token=_token(event.token) if event.token else None,
             response=self._response(event.finish, self._prefill, ()) if event.finish else None,
         )
 
     def whole(self, answer: Answer, *, with_tokens: bool) -> pb.GenerateResponse:
-        self._reply.feed(answer.text, last=True)
+        self._parts = [part for event in answer.events for part in self._feed(event)]
         return self._response(answer.finish, answer.prefill, answer.tokens if with_tokens else ())
 
     def _response(
         self, finish: Finish, prefill: Sequence[Token], tokens: Sequence[Token]
     ) -> pb.GenerateResponse:
-        called = self._reply.ends_in_calls(finish.reason)
+        reply = Reply.join(self._parts)
         return pb.GenerateResponse(
-            text=self._reply.text,
-            finish_reason=pb.FINISH_REASON_TOOL_CALLS if called else _REASONS[finish.reason],
+            text=reply.text,
+            reasoning_content=reply.reasoning,
+            finish_reason=_REASONS[reply.end.reason],
             prompt_tokens=finish.prompt_tokens,
             generated_tokens=finish.generated_tokens,
+            reasoning_tokens=reply.end.reasoning_tokens,
             cached_tokens=finish.cached_tokens,
             seed=finish.seed,
             tokens=map(_token, tokens),
             prefill=map(_token, prefill),
             tool_calls=[
                 pb.ToolCall(id=call.id, name=call.name, arguments=call.arguments)
-                for call in self._reply.calls
+                for call in reply.calls
             ],
             dropped_messages=self._dropped_messages,
         )
+
+
+def _as_plain_text(event: Event) -> list[Part]:
+    parts: list[Part] = [Text(event.text)] if event.text else []
+    return [*parts, End(event.finish.reason, 0)] if event.finish else parts
 
 
 def _token(token: Token) -> pb.Token:

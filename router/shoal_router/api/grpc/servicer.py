@@ -12,9 +12,10 @@ from shoal_proto import generation_pb2_grpc
 from shoal_router.api.call import Call
 from shoal_router.api.choices import Choices
 from shoal_router.api.errors import Unauthenticated, message_of
+from shoal_router.api.grpc.openai import ROUTES, answer_body
 from shoal_router.api.grpc.requests import chat_of, translate
 from shoal_router.api.grpc.responses import Responder
-from shoal_router.api.intake import memory_of_text
+from shoal_router.api.intake import memory_of_json, memory_of_text
 from shoal_router.api.service import VERSION, Service
 from shoal_router.errors import InvalidRequest, Overloaded, Refused, RequestError, Unavailable
 from shoal_router.text.tokenizer import TokenSpan
@@ -57,12 +58,19 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
             )
             return pb.GenerateBatchResponse(results=map(_batch_result, results))
 
+    async def GenerateOpenAI(
+        self, request: pb.OpenAIRequest, context: _Context
+    ) -> pb.OpenAIResponse:
+        async with self._call("GenerateOpenAI", request, context) as call:
+            _check_size(call, len(request.body.encode()))
+            return await answer_body(call, request)
+
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with self._call("Tokenize", request, context) as call:
-            _check_size(call, request)
+            _check_size(call, request.ByteSize())
             tokenizer = call.engine.tokenizer
             if request.HasField("chat"):
-                prompt = await call.chat_prompt(chat_of(request.chat))
+                prompt = await call.chat_prompt(await call.offload.run(chat_of, request.chat))
                 text, pieces = prompt.text, tokenizer.chat_spans(prompt.text, prompt.token_ids)
             else:
                 text, pieces = request.prompt, tokenizer.spans(request.prompt)
@@ -91,6 +99,8 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
             max_client_batch_size=config.max_client_batch_size,
             max_stop_sequences=config.max_stop_sequences,
             max_top_n_tokens=config.max_top_n_tokens,
+            model_fingerprint=info.model_fingerprint,
+            openai_routes=ROUTES,
         )
 
     @asynccontextmanager
@@ -112,6 +122,8 @@ async def _take_input(call: Call, request: Message) -> None:
     waits = isinstance(request, pb.GenerateBatchRequest) or getattr(request, "background", False)
     if isinstance(request, pb.TokenizeRequest):
         memory = size * _TOKENIZE_RESPONSE_FACTOR
+    elif isinstance(request, pb.OpenAIRequest):
+        memory = memory_of_json(request.SerializeToString(), is_list=waits)
     else:
         memory = memory_of_text(size, is_list=waits)
     await call.take_input(size, memory, waits)
@@ -120,7 +132,7 @@ async def _take_input(call: Call, request: Message) -> None:
 async def _start(
     call: Call, request_id: str, message: pb.GenerateRequest, background: bool
 ) -> tuple[Choices, Responder]:
-    _check_size(call, message)
+    _check_size(call, message.ByteSize())
     with call.reserving_slot(background=background):
         request, prompt = await translate(call, request_id, message)
     return await call.start(request, background=background), Responder(prompt)
@@ -149,8 +161,8 @@ def _batch_result(result: pb.GenerateResponse | RequestError) -> pb.BatchResult:
     return pb.BatchResult(response=result)
 
 
-def _check_size(call: Call, message: pb.GenerateRequest | pb.TokenizeRequest) -> None:
-    if (size := message.ByteSize()) > (limit := call.config.payload_limit):
+def _check_size(call: Call, size: int) -> None:
+    if size > (limit := call.config.payload_limit):
         raise Refused(
             f"the request has {size} bytes, and the limit is {limit}: "
             "send less, or raise --payload-limit"

@@ -1,5 +1,7 @@
 """The routes that report on the server. They do no work and need no API key."""
 
+from typing import NotRequired
+
 from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
@@ -15,6 +17,7 @@ router = APIRouter(tags=["Status"])
 class Info(TypedDict):
     model_id: str
     model_sha: str | None
+    model_fingerprint: NotRequired[str]
     model_pipeline_tag: str | None
     architecture: str
     dtype: str
@@ -37,6 +40,7 @@ class Info(TypedDict):
     prefix_caching: bool
     speculate: int
     validation_workers: int
+    grpc_port: NotRequired[int]
     router: str
     version: str
     sha: None
@@ -61,6 +65,7 @@ async def info(service: CurrentService) -> Info:
     return Info(
         model_id=served.model_id,
         model_sha=served.model_sha,
+        model_fingerprint=served.model_fingerprint,
         model_pipeline_tag=config.model_pipeline_tag,
         architecture=served.architecture,
         dtype=served.dtype,
@@ -83,6 +88,7 @@ async def info(service: CurrentService) -> Info:
         prefix_caching=served.prefix_caching,
         speculate=served.speculate,
         validation_workers=config.validation_workers,
+        grpc_port=config.grpc_port,
         router="text-generation-router",
         version=VERSION,
         sha=None,
