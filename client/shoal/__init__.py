@@ -1,13 +1,16 @@
 """The Python client for a Shoal server. Only the names in `__all__` are public."""
 
-from shoal._client import AsyncClient, Client
+from shoal._client.clients import AsyncClient, Client
+from shoal._client.serving import ServerClient, serve
 from shoal._errors import (
     AuthenticationError,
     DeadlineError,
     GenerationError,
     InvalidRequestError,
     OverloadedError,
+    ParseError,
     ShoalError,
+    StartError,
     UnavailableError,
 )
 from shoal._requests import Parameters, Prompt, Request
@@ -23,12 +26,16 @@ __all__ = [
     "InvalidRequestError",
     "OverloadedError",
     "Parameters",
+    "ParseError",
     "Prompt",
     "Request",
     "Response",
+    "ServerClient",
     "ServerInfo",
     "ShoalError",
+    "StartError",
     "Token",
     "ToolCall",
     "UnavailableError",
+    "serve",
 ]

@@ -38,6 +38,24 @@ _ERRORS: dict[grpc.StatusCode, type[ShoalError]] = {
 }
 
 
+def is_this_host(address: str) -> bool:
+    """Whether HOST:PORT names this machine, which is never reached through a proxy."""
+    return bool(re.match(r"(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1?\]):", address))
+
+
+def _check_address(address: str) -> None:
+    parts = re.fullmatch(r"(https?://)?([^/:\s]+|\[[^/\s]+\]):([0-9]{1,5})(/.*)?", address)
+    example = f"like {DEFAULT_ADDRESS}"
+    if parts and 0 < int(parts[3]) < 65536:
+        if not (parts[1] or parts[4]):
+            return
+        example = f"which for this URL is {parts[2]}:{int(parts[3]) + 1} by default"
+    raise ValueError(
+        f"the server's address is {address!r}: it must be HOST:PORT with no scheme, and name the "
+        f"gRPC port, {example}"
+    )
+
+
 class BaseClient:
     """What Client and AsyncClient share: connection settings and the translation of errors."""
 
@@ -55,29 +73,31 @@ class BaseClient:
         api_key: the server's `--api-key`. Default: $SHOAL_API_KEY.
         tls: True to trust the public certificate authorities, or the path of a PEM file to trust.
         timeout: seconds allowed for each request, including its time in the server's queue.
+            A call's own `timeout` replaces it.
         """
         self._address = address or os.environ.get("SHOAL_SERVER") or DEFAULT_ADDRESS
-        port = re.fullmatch(r"(?:[^/:\s]+|\[[^/\s]+\]):([0-9]{1,5})", self._address)
-        if not port or not 0 < int(port[1]) < 65536:
-            raise ValueError(
-                f"the server's address is {self._address!r}: it must be HOST:PORT with no scheme, "
-                f"like {DEFAULT_ADDRESS}, and name the gRPC port"
-            )
+        _check_address(self._address)
         api_key = api_key or os.environ.get("SHOAL_API_KEY")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise ValueError("the API key must be printable ASCII, with no line break")
-        self._call_options: dict[str, Any] = {
-            "metadata": (("authorization", f"Bearer {api_key}"),) if api_key else (),
-            "timeout": timeout,
-        }
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._timeout = timeout
         self._credentials = None
         if tls:
             roots = None if tls is True else Path(tls).read_bytes()
             self._credentials = grpc.ssl_channel_credentials(roots)
 
+    @property
+    def address(self) -> str:
+        """HOST:PORT of the server's gRPC port."""
+        return self._address
+
+    def _call_options(self, timeout: float | None) -> dict[str, Any]:
+        seconds = self._timeout if timeout is None else timeout
+        return {"metadata": self._metadata, "timeout": seconds}
+
     def _open_channel(self, api: ModuleType) -> Any:
         """Opens a channel with `api`, which is the module grpc or grpc.aio."""
-        loopback = re.match(r"(localhost|127(\.\d+){3}|\[::1\]):", self._address)
         options = {
             "grpc.keepalive_time_ms": PING_INTERVAL_MS,
             "grpc.keepalive_timeout_ms": 2 * PING_INTERVAL_MS,
@@ -89,7 +109,7 @@ class BaseClient:
             # Without this, a new client would share, and wait behind, another's failed connection.
             "grpc.use_local_subchannel_pool": 1,
             "grpc.max_receive_message_length": -1,
-            "grpc.enable_http_proxy": int(not loopback),
+            "grpc.enable_http_proxy": int(not is_this_host(self._address)),
         }.items()
         target = f"dns:///{self._address}"
         if self._credentials is None:

@@ -25,5 +25,13 @@ class AuthenticationError(ShoalError):
     """The API key is missing or wrong."""
 
 
+class ParseError(ShoalError, ValueError):
+    """The answer is not the JSON that was asked for: it was cut short, or the class refuses it."""
+
+
+class StartError(ShoalError):
+    """`serve` could not start its server."""
+
+
 class DeadlineError(ShoalError, TimeoutError):
     """The client's `timeout` ran out. The server has dropped the request."""

@@ -3,12 +3,22 @@
 Only types are checked here. The server checks ranges and limits.
 """
 
+import difflib
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Annotated, Any, TypeAlias, Unpack
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from shoal._errors import InvalidRequestError
@@ -53,7 +63,7 @@ class Parameters(TypedDict, total=False):
     watermark: bool | None
     extra_parameters: Mapping[str, _Real] | None
 
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type[BaseModel] | None
     json_object: bool | None
     regex: str | None
     tools: Sequence[Mapping[str, Any]] | None
@@ -61,6 +71,8 @@ class Parameters(TypedDict, total=False):
     parallel_tool_calls: bool | None
     tool_prompt: str | None
     chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    thinking: bool | None
 
     details: bool | None
     top_n_tokens: _Count | None
@@ -82,13 +94,33 @@ class Request:
 
 
 GRAMMARS = ("json_schema", "json_object", "regex")
-_CHAT_OPTIONS = (
+REASONING_PARAMETERS = ("reasoning_effort", "thinking")
+CHAT_OPTIONS = (
     "tools",
     "tool_choice",
     "parallel_tool_calls",
     "tool_prompt",
     "chat_template_kwargs",
+    *REASONING_PARAMETERS,
 )
+# What other APIs call a parameter.
+_SYNONYMS = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "max_output_tokens": "max_new_tokens",
+    "max_length": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "logprobs": "details",
+    "top_logprobs": "top_n_tokens",
+    "decoder_input_details": "prompt_logprobs",
+    "response_format": "json_schema",
+    "response_model": "json_schema",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "model": "adapter_id",
+}
 _PARAMETERS = TypeAdapter(Parameters)
 
 
@@ -100,19 +132,27 @@ def check_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
         first = error.errors()[0]
         name = first["loc"][0]
         if first["type"] == "extra_forbidden":
-            known = ", ".join(Parameters.__annotations__)
-            raise InvalidRequestError(f"{name!r} is not a parameter. These are: {known}") from None
+            raise _not_a_parameter(str(name)) from None
         reason = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
         raise InvalidRequestError(f"{name} is {reprlib.repr(first['input'])}: {reason}") from None
     return {name: value for name, value in checked.items() if value is not None}
 
 
+def _not_a_parameter(name: str) -> InvalidRequestError:
+    known = list(Parameters.__annotations__)
+    if close := difflib.get_close_matches(name, [*known, *_SYNONYMS], n=1, cutoff=0.75):
+        advice = f"Did you mean {_SYNONYMS.get(close[0], close[0])!r}?"
+    else:
+        advice = f"These are: {', '.join(known)}"
+    return InvalidRequestError(f"{name!r} is not a parameter. {advice}")
+
+
 def to_wire(prompt: Prompt, parameters: Mapping[str, Any]) -> pb.GenerateRequest:
     fields = check_parameters(parameters)
-    for_chat = {name: fields.pop(name) for name in _CHAT_OPTIONS if name in fields}
+    for_chat = {name: fields.pop(name) for name in CHAT_OPTIONS if name in fields}
     try:
         request = _with_prompt(prompt)
-        request.parameters.CopyFrom(_parameters(fields))
+        request.parameters.CopyFrom(wire_parameters(fields))
         if request.HasField("chat"):
             request.chat.MergeFrom(_chat_options(for_chat))
         elif given := [name for name, value in for_chat.items() if value]:
@@ -146,16 +186,25 @@ def _with_prompt(prompt: Any) -> pb.GenerateRequest:
     )
 
 
-def _parameters(fields: dict[str, Any]) -> pb.Parameters:
+def wire_parameters(checked: Mapping[str, Any]) -> pb.Parameters:
+    """Translates parameters that `check_parameters` returned, other than a chat's options."""
+    fields = dict(checked)
     if not fields.get("json_object"):
         fields.pop("json_object", None)
     if len(grammars := [name for name in GRAMMARS if name in fields]) > 1:
         raise InvalidRequestError(f"{' and '.join(grammars)} are both set: choose one")
-    if "json_schema" in fields:
+    if isinstance(fields.get("json_schema"), type):
+        fields["json_schema"] = _schema_of(fields["json_schema"])
+    elif "json_schema" in fields:
         fields["json_schema"] = _json_text(fields["json_schema"])
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     return pb.Parameters(**fields)
+
+
+@lru_cache(maxsize=64)
+def _schema_of(model: type[BaseModel]) -> str:
+    return _json_text(model.model_json_schema())
 
 
 def _chat_options(options: dict[str, Any]) -> pb.Chat:
@@ -169,14 +218,15 @@ def _chat_options(options: dict[str, Any]) -> pb.Chat:
 
 def _message(message: Mapping[str, Any]) -> pb.Message:
     calls = message.get("tool_calls") or ()
-    content = message.get("content") if calls else message["content"]
+    needs_content = not (calls or message.get("reasoning_content"))
+    content = message["content"] if needs_content else message.get("content")
     if isinstance(content, list):
         if any(part.get("type") != "text" for part in content):
             raise InvalidRequestError("a message's content may only have parts of type 'text'")
         content = "".join(part["text"] for part in content)
     return pb.Message(
         role=message["role"],
-        content=content or "" if calls else _text("a message's content", content),
+        content=_text("a message's content", content) if needs_content else content or "",
         name=message.get("name") or "",
         tool_call_id=message.get("tool_call_id") or "",
         reasoning_content=message.get("reasoning_content") or "",

@@ -1,9 +1,13 @@
 """The types that calls return, and their translation from protobuf."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from pydantic import BaseModel
+
+from shoal._errors import ParseError
 from shoal_proto import generation_pb2 as pb
 
 
@@ -35,11 +39,38 @@ class Response:
     prefill: tuple[Token, ...]  # the prompt's tokens, only if `prompt_logprobs` is set
     tool_calls: tuple[ToolCall, ...]
     dropped_messages: int  # how many of the oldest messages `truncate` removed
+    reasoning_content: str = ""  # what a reasoning model thought first; it is not part of `text`
+    reasoning_tokens: int = 0  # how many of `generated_tokens` that took
+    # How `parsed` reads the text: with this class, as plain JSON (True), or not at all (False).
+    _parse_as: type[BaseModel] | bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Any:
+        """The value that `json_schema` or `json_object` asked for. A class gives an instance.
+
+        It is None if neither was set, or the model called a tool instead. Raises ParseError if the
+        JSON is unfinished, or the class's validators refuse it.
+        """
+        if not self._parse_as or self.tool_calls:
+            return None
+        try:
+            if self._parse_as is True:
+                return json.loads(self.text)
+            return self._parse_as.model_validate_json(self.text)
+        except ValueError as error:
+            if self.finish_reason != "length":
+                raise ParseError(f"the answer cannot be parsed: {error}") from error
+            raise ParseError(
+                f"the JSON was cut short at the limit of {self.generated_tokens} new tokens: "
+                "raise max_new_tokens"
+            ) from error
 
     @property
     def message(self) -> dict[str, Any]:
         """This answer as a chat message, to append to the conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
         if self.tool_calls:
             message["tool_calls"] = [
                 {
@@ -57,6 +88,15 @@ class Chunk:
     text: str  # joining the text of all chunks gives the response's text
     token: Token | None
     response: Response | None  # on the last chunk only
+    reasoning_content: str = ""  # joins to the response's, as the text does
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Choices:
+    """The answers to an OpenAI body, and the JSON schema or regex that they were held to."""
+
+    responses: tuple[Response, ...]
+    grammar: Mapping[str, str]  # as parameters: `json_schema`, `regex` or neither
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,9 +118,24 @@ class ServerInfo:
     max_client_batch_size: int
     max_stop_sequences: int
     max_top_n_tokens: int
+    model_fingerprint: str = ""  # equal for the same weights, config, tokenizer and adapters
+    openai_routes: tuple[str, ...] = ()  # those whose bodies `shoal batch` can send as they are
 
 
-def to_response(message: pb.GenerateResponse) -> Response:
+def json_format(parameters: Mapping[str, Any]) -> type[BaseModel] | bool:
+    """The class that these parameters ask for, or else whether they ask for JSON at all."""
+    schema = parameters.get("json_schema")
+    if isinstance(schema, type):
+        return schema
+    return schema is not None or bool(parameters.get("json_object"))
+
+
+def parsed_as(response: Response, form: type[BaseModel] | bool) -> Response:
+    """The response, with `parsed` reading its text in the form that `json_format` gave."""
+    return replace(response, _parse_as=form) if form else response
+
+
+def to_response(message: pb.GenerateResponse, form: type[BaseModel] | bool = False) -> Response:
     # A newer server may send a finish reason that this client does not know.
     known = message.finish_reason in pb.FinishReason.values()
     reason = pb.FinishReason.Name(message.finish_reason) if known else "unspecified"
@@ -98,20 +153,32 @@ def to_response(message: pb.GenerateResponse) -> Response:
             for call in message.tool_calls
         ),
         dropped_messages=message.dropped_messages,
+        reasoning_content=message.reasoning_content,
+        reasoning_tokens=message.reasoning_tokens,
+        _parse_as=form,
     )
 
 
-def to_chunk(message: pb.GenerateStreamResponse) -> Chunk:
+def to_chunk(message: pb.GenerateStreamResponse, form: type[BaseModel] | bool) -> Chunk:
     return Chunk(
         text=message.text,
         token=_token(message.token) if message.HasField("token") else None,
-        response=to_response(message.response) if message.HasField("response") else None,
+        response=to_response(message.response, form) if message.HasField("response") else None,
+        reasoning_content=message.reasoning_content,
+    )
+
+
+def to_choices(message: pb.OpenAIResponse) -> Choices:
+    kind = message.WhichOneof("grammar")
+    return Choices(
+        responses=tuple(map(to_response, message.choices)),
+        grammar={kind: getattr(message, kind)} if kind else {},
     )
 
 
 def to_info(message: pb.InfoResponse) -> ServerInfo:
-    values = {field.name: getattr(message, field.name) for field in fields(ServerInfo)}
-    values["adapters"] = tuple(message.adapters)
+    values = {each.name: getattr(message, each.name) for each in fields(ServerInfo)}
+    values |= {name: tuple(values[name]) for name in ("adapters", "openai_routes")}
     return ServerInfo(**values)
 
 

@@ -14,18 +14,28 @@ Invariants:
 import heapq
 from collections import deque
 from collections.abc import Iterator
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from shoal._errors import GenerationError, InvalidRequestError, OverloadedError, ShoalError
-from shoal._responses import Response
+from shoal._responses import Choices, Response
 from shoal_proto import generation_pb2 as pb
 
 LOOKAHEAD = 16
 FIRST_PAUSE, MAX_PAUSE = 0.05, 2.0
 
+WireRequest: TypeAlias = pb.GenerateRequest | pb.OpenAIRequest
+
+
+class WithFallback(NamedTuple):
+    """A request, and another to send in its place if the server finds it invalid."""
+
+    request: WireRequest
+    fallback: WireRequest
+
+
 # A request to send, or the error that prevented it from being built.
-Item: TypeAlias = pb.GenerateRequest | InvalidRequestError
-Outcome: TypeAlias = Response | ShoalError
+Item: TypeAlias = WireRequest | WithFallback | InvalidRequestError
+Outcome: TypeAlias = Response | Choices | ShoalError
 T = TypeVar("T")
 
 
@@ -34,7 +44,8 @@ class Window:
         self._limit = self._allowed = limit
         self._added = 0
         self._closed = False
-        self._unfinished: dict[int, pb.GenerateRequest] = {}  # oldest first
+        self._unfinished: dict[int, WireRequest] = {}  # oldest first
+        self._fallbacks: dict[int, WireRequest] = {}
         self._unsent: list[int] = []  # a min-heap of indexes, so that the oldest is sent first
         self._finished: deque[tuple[int, Outcome]] = deque()
         self._pause = FIRST_PAUSE
@@ -61,12 +72,12 @@ class Window:
         if isinstance(item, InvalidRequestError):
             self._finished.append((self._added, item))
         else:
-            item.background = True
-            self._unfinished[self._added] = item
-            heapq.heappush(self._unsent, self._added)
+            if isinstance(item, WithFallback):
+                item, self._fallbacks[self._added] = item
+            self._queue(self._added, item)
         self._added += 1
 
-    def sendable(self, now: float) -> Iterator[tuple[int, pb.GenerateRequest]]:
+    def sendable(self, now: float) -> Iterator[tuple[int, WireRequest]]:
         """Yields the requests to send now, with their indexes, and counts them as in flight."""
         while self._could_send and now >= self._paused_until:
             index = heapq.heappop(self._unsent)
@@ -84,8 +95,11 @@ class Window:
                 self._allowed = max(1, self._allowed // 2)
                 self._paused_until = now + self._pause
                 self._pause = min(2 * self._pause, MAX_PAUSE)
-        elif isinstance(outcome, Response | InvalidRequestError | GenerationError):
+        elif isinstance(outcome, InvalidRequestError) and index in self._fallbacks:
+            self._queue(index, self._fallbacks.pop(index))
+        elif isinstance(outcome, Response | Choices | InvalidRequestError | GenerationError):
             del self._unfinished[index]
+            self._fallbacks.pop(index, None)
             self._finished.append((index, outcome))
             self._allowed = min(self._allowed + 1, self._limit)
             self._pause = FIRST_PAUSE
@@ -95,6 +109,11 @@ class Window:
     def finished(self) -> Iterator[tuple[int, Outcome]]:
         while self._finished:
             yield self._finished.popleft()
+
+    def _queue(self, index: int, request: WireRequest) -> None:
+        request.background = True
+        self._unfinished[index] = request
+        heapq.heappush(self._unsent, index)
 
     @property
     def _could_send(self) -> bool:

@@ -21,7 +21,10 @@ def prompt_of(request):
 
 
 class StandIn(generation_pb2_grpc.GenerationServicer):
-    """`before(prompt, context)` runs ahead of each answer, to wait or to abort."""
+    """`before(prompt, context)` runs ahead of each answer, to wait or to abort.
+
+    `after(request, response)` may change the answer.
+    """
 
     def __init__(self, limit=4, api_key=None, record=True):
         self.info = pb.InfoResponse(
@@ -33,6 +36,7 @@ class StandIn(generation_pb2_grpc.GenerationServicer):
             max_total_tokens=100,
         )
         self.before = lambda prompt, context: None
+        self.after = lambda request, response: None
         self.requests = []
         self._api_key, self._record = api_key, record
 
@@ -54,16 +58,20 @@ class StandIn(generation_pb2_grpc.GenerationServicer):
         if prompt.startswith("!"):  # as in "!INTERNAL"
             context.abort(grpc.StatusCode[prompt[1:]], "as asked")
         seed = request.parameters.seed if request.parameters.HasField("seed") else None
-        return pb.GenerateResponse(
+        response = pb.GenerateResponse(
             text=prompt.upper() + ("" if seed is None else f" {seed}"),
             finish_reason=pb.FINISH_REASON_EOS_TOKEN,
             prompt_tokens=len(prompt),
             generated_tokens=3,
             seed=seed,
         )
+        self.after(request, response)
+        return response
 
     def GenerateStream(self, request, context):
         response = self.Generate(request, context)
+        for character in response.reasoning_content:
+            yield pb.GenerateStreamResponse(reasoning_content=character)
         for character in response.text:
             yield pb.GenerateStreamResponse(text=character, token=pb.Token(id=ord(character)))
             self.before(character, context)

@@ -9,60 +9,14 @@ from pathlib import Path
 
 import grpc
 import pytest
-from click.testing import CliRunner
 
 from shoal._batch import store
-from shoal_launcher.commands.batch import batch
 from shoal_launcher.processes.child import shoal_command
 from tests.client.stand_in import hold
+from tests.client.support import PROMPTS
 from tests.e2e.harness import wait_until
 
-PROMPTS = [f"p{number}" for number in range(12)]
 VERSION_1 = Path(__file__).parent / "batch_version_1"
-
-
-class Folder:
-    def __init__(self, path, server):
-        self.input, self.output = path / "in.txt", path / "out.jsonl"
-        self.job_file = path / "out.jsonl.job"
-        self.input.write_text("\n".join(PROMPTS))
-        self._server = server
-
-    def arguments(self, *flags, source=None):
-        paths = [source or self.input, "--output", self.output]
-        return [*map(str, paths), "--server", self._server.address, *flags]
-
-    def run(self, *flags, status=0, stdin=None):
-        """Returns what it said."""
-        self._server.requests.clear()
-        arguments = self.arguments(*flags, source="-" if stdin else None)
-        result = CliRunner().invoke(batch, arguments, input=stdin, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.output
-
-    @property
-    def rows(self):
-        return [json.loads(line) for line in self.output.read_text().splitlines()]
-
-    @property
-    def files(self):
-        return {path.name: path.read_bytes() for path in self.output.parent.iterdir()}
-
-    def assert_refused(self, message, *flags, **options):
-        before = self.files
-        assert message in self.run(*flags, status=3, **options)
-        assert self.files == before
-        assert not self._server.requests
-
-    def assert_complete(self):
-        assert [(row["id"], row["generated_text"]) for row in self.rows] == [
-            (number, prompt.upper()) for number, prompt in enumerate(PROMPTS, 1)
-        ]
-
-
-@pytest.fixture
-def folder(tmp_path, stand_in):
-    return Folder(tmp_path, stand_in)
 
 
 def test_rows_come_in_order_and_bad_ones_fail_alone(folder):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from shoal._batch import BatchError, json_reader
-from shoal._batch.inputs import InputOptions, read_rows
 
 TEXT = 'Greet Zoë\nWhat is 2, plus "two"?\n'
 CSV = 'id,prompt,temperature\na,Greet Zoë,0.5\nb,"What is 2, plus\n""two""?",\n'
@@ -15,21 +14,6 @@ CSV_ROWS = [("a", "Greet Zoë", {"temperature": 0.5}), ("b", 'What is 2, plus\n"
 OBJECTS = [{"id": id, "prompt": prompt, **parameters} for id, prompt, parameters in CSV_ROWS]
 JSONL = "".join(json.dumps(item, ensure_ascii=False) + "\n" for item in OBJECTS)
 HI = [{"role": "user", "content": "Hi"}]
-
-
-@pytest.fixture
-def read(tmp_path):
-    """Each row as (id, prompt, parameters), or as (id, line, error)."""
-
-    def read(name, content, **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with read_rows(path, InputOptions(**options)) as rows:
-            return [
-                (r.id, r.line, r.error) if r.error else (r.id, r.prompt, r.parameters) for r in rows
-            ]
-
-    return read
 
 
 SAVED = {

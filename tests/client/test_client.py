@@ -1,7 +1,7 @@
 import asyncio
-import inspect
 import itertools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -20,52 +20,6 @@ from shoal_proto import generation_pb2 as pb
 from tests import loops
 from tests.client.stand_in import hold, serve
 from tests.e2e.harness import wait_until
-
-
-class Blocking:
-    """An AsyncClient that is called like a Client, so that each test covers both."""
-
-    def __init__(self, client):
-        self._client = client
-
-    def __getattr__(self, name):
-        def call(*arguments, **keywords):
-            result = getattr(self._client, name)(*arguments, **keywords)
-            return self._iterate(result) if inspect.isasyncgen(result) else self._run(result)
-
-        return call
-
-    def _run(self, awaitable):
-        return loops.lasting(asyncio.new_event_loop).run_until_complete(awaitable)
-
-    def _iterate(self, generator):
-        try:
-            while (item := self._run(anext(generator, None))) is not None:
-                yield item
-        finally:
-            self._run(generator.aclose())
-            self._run(asyncio.sleep(0.01))
-
-
-@pytest.fixture(params=["sync", "async"])
-def connect(request):
-    clients = []
-
-    def make(address, **options):
-        if request.param == "sync":
-            clients.append(shoal.Client(address, **options))
-        else:
-            clients.append(Blocking(shoal.AsyncClient(address, **options)))
-        return clients[-1]
-
-    yield make
-    for client in clients:
-        client.close()
-
-
-@pytest.fixture
-def client(connect, stand_in):
-    return connect(stand_in.address)
 
 
 def test_generate(client, stand_in):
@@ -287,6 +241,7 @@ def test_a_frozen_server_is_given_up(connect, monkeypatch):
         connected = connect(address, timeout=30)
         wait_until(lambda: answers(connected))  # a noisy machine may miss so short a deadline
         process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
         for client in connected, connect(address, timeout=10):
             with pytest.raises(shoal.UnavailableError):
                 client.generate("a")

@@ -1,5 +1,19 @@
-"""`shoal batch`: answers a file of prompts, and writes the answers so that a job can resume."""
+"""`shoal batch`: answers a file of prompts, and writes the answers so that a job can resume.
+
+A reader turns a file into records (`inputs.py` picks it), and `rows.py` turns records into rows.
+`job.py` sends the rows, `store.py` keeps their results, and `export.py` joins the two in a table.
+"""
+
+from importlib.util import find_spec
 
 
 class BatchError(Exception):
     """The job cannot start or continue, for a reason that the message explains."""
+
+
+def require_tables_extra(package: str, purpose: str) -> None:
+    if find_spec(package) is None:
+        raise BatchError(
+            f"{purpose} needs {package}, which comes with Shoal's `tables` extra. Install it with "
+            f'pip install ".[tables]" in Shoal\'s folder, or with pip install {package}'
+        )

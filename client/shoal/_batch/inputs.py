@@ -1,111 +1,69 @@
-"""Reads the whole input into a temporary database, before any request is sent.
+"""Opens the input, chooses its reader, and checks its rows before any request is sent."""
 
-This way, a problem with the input is found before any work is done, and the rows can be counted and
-hashed first. The job is also unaffected if the file changes while it runs, and standard input can
-be read more than once. The database is on disk, so memory does not grow with the input.
-
-Invariants: ids are unique, and the digest depends only on the parsed rows, not on the file's format
-or encoding.
-"""
-
-import hashlib
-import json
 import re
 import shutil
 import sqlite3
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from shoal._batch import BatchError
+from shoal._batch import BatchError, require_tables_extra
+from shoal._batch.cells import clean
+from shoal._batch.header import HeaderQuery
 from shoal._batch.json_reader import first_line, read_json, read_lines
-from shoal._batch.rows import Row, RowParser
+from shoal._batch.row_table import InputRows
+from shoal._batch.rows import PROMPT_FIELDS, RowParser
+from shoal._batch.signatures import binary_format
 from shoal._batch.source import Record, Source
-from shoal._batch.table_reader import clean, find_header, read_table
+from shoal._batch.table_reader import lines_naming, read_table
+from shoal._batch.template import Template
 
-_FORMATS = {".csv": "csv", ".tsv": "tsv", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
+_TEXT_SUFFIXES = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+}
+_BINARY_FORMATS = ("parquet", "arrow", "xlsx")
 _LOOKS_LIKE_JSON = re.compile(r'\{\s*("|$)|\[\s*([{"]|\]?$)')
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions:
-    format: str | None = None  # text, json, jsonl, csv or tsv
+    format: str | None = None  # text, json, jsonl, csv, tsv, parquet, arrow or xlsx
     encoding: str | None = None
     column: str | None = None
+    template: Template | None = None
     id_column: str | None = None
     ignore_column: tuple[str, ...] = ()
-
-
-class Rows:
-    """The input's parsed rows, which can be iterated any number of times."""
-
-    def __init__(self, database: sqlite3.Connection, rows: Iterator[Row]) -> None:
-        self._database = database
-        self.count = 0
-        self.notes: list[str] = []
-        self.has_ids = self.any_usable = False
-        database.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, id UNIQUE, line, fields)")
-        digest = hashlib.sha256()
-        for row in rows:
-            self.count += 1
-            self.has_ids |= row.id is not None
-            self.any_usable |= row.error is None
-            content = [row.id, row.prompt, row.parameters, row.model]
-            digest.update(json.dumps(content, sort_keys=True).encode() + b"\n")
-            self._insert(row, json.dumps([*content, row.error]))
-        self.digest = digest.hexdigest()
-
-    def __iter__(self) -> Iterator[Row]:
-        query = "SELECT number, line, fields FROM rows ORDER BY number"
-        for number, line, fields in self._database.execute(query):
-            row = Row(line, *json.loads(fields))
-            if row.id is None:
-                row.id = self._default_id(number)
-            yield row
-
-    def _insert(self, row: Row, fields: str) -> None:
-        key = None if row.id is None else _key(row.id)
-        try:
-            self._database.execute(
-                "INSERT INTO rows VALUES (?, ?, ?, ?)", (self.count, key, row.line, fields)
-            )
-        except sqlite3.IntegrityError:
-            raise BatchError(
-                f"lines {self._line_of(row.id)} and {row.line} both have the id {row.id!r}. Make "
-                "the ids unique, or choose another field with --id-column"
-            ) from None
-
-    def _default_id(self, number: int) -> str | int:
-        """For a row with no id: its number, or an unused `row-N` if other rows have ids."""
-        if not self.has_ids:
-            return number
-        candidate = f"row-{number}"
-        while self._line_of(candidate):
-            candidate += "+"
-        return candidate
-
-    def _line_of(self, row_id: object) -> int | None:
-        query = "SELECT line FROM rows WHERE id = ?"
-        found = self._database.execute(query, (_key(row_id),)).fetchone()
-        return int(found[0]) if found else None
+    header_line: int | None = None
+    sheet: str | None = None
+    keep_cells: bool = False  # whether each row keeps all its cells, for --export
 
 
 @contextmanager
-def read_rows(path: Path | None, options: InputOptions) -> Iterator[Rows]:
+def read_rows(path: Path | None, options: InputOptions) -> Iterator[InputRows]:
     """Reads and checks the input. A `path` of None means standard input."""
-    parser = RowParser(options.column, options.id_column, options.ignore_column)
-    database = sqlite3.connect("")  # an empty name makes a temporary file, deleted on close
-    try:
+    parser = RowParser(options.column, options.template, options.id_column, options.ignore_column)
+    query = HeaderQuery(
+        prompt_names=options.template.columns if options.template else parser.prompt_fields,
+        id_names=parser.id_fields,
+        named_by_user=bool(options.column or options.template),
+        line=options.header_line,
+    )
+    # An empty name makes a temporary file, which is deleted on close.
+    with closing(sqlite3.connect("")) as database:
         try:
+            rows = InputRows(database, keep_cells=options.keep_cells)
             with ExitStack() as stack:
-                source = Source(_open_seekable(path, stack), options.encoding)
-                suffix = path.suffix.lower() if path else ""
-                records = _records(source, suffix, options, parser.prompt_fields)
-                rows = Rows(database, map(parser.row, records))
+                file, suffix = _open_seekable(path, stack), path.suffix.lower() if path else ""
+                for record in _records(file, suffix, options, query, rows):
+                    rows.add(parser.row(record))
         except (OSError, sqlite3.OperationalError) as error:
             raise BatchError(
                 f"cannot read the input into a temporary file: {error}. "
@@ -113,24 +71,27 @@ def read_rows(path: Path | None, options: InputOptions) -> Iterator[Rows]:
             ) from None
         _check_and_annotate(rows, parser, options)
         yield rows
-    finally:
-        database.close()
 
 
-def _check_and_annotate(rows: Rows, parser: RowParser, options: InputOptions) -> None:
+def _check_and_annotate(rows: InputRows, parser: RowParser, options: InputOptions) -> None:
     """Raises if no row is usable, and adds notes on which fields were used or ignored."""
     if not rows.count:
         raise BatchError("the input has no prompts")
+    if options.template and rows.columns:
+        options.template.check_columns(rows.columns)
     if used := ", ".join(sorted(parser.used)):
         rows.notes.append(f"Parameters in the input: {used} (--ignore-column leaves one out)")
     if not rows.any_usable:
         first = next(iter(rows))
         reason = f"no row can be used. Line {first.line}: {first.error}"
-        raise BatchError(". ".join([reason, *rows.notes]))
+        raise BatchError(". ".join([reason, *(note.rstrip(".") for note in rows.notes)]))
     if options.id_column and not rows.has_ids:
         raise BatchError(f"no row has the field {options.id_column!r} that --id-column names")
     if ignored := ", ".join(sorted(parser.ignored)):
-        rows.notes.append(f"Ignored in the input: {ignored}")
+        fate = (
+            "Exported, but not sent to the model" if options.keep_cells else "Ignored in the input"
+        )
+        rows.notes.append(f"{fate}: {ignored}")
 
 
 def _open_seekable(path: Path | None, stack: ExitStack) -> BinaryIO:
@@ -144,40 +105,58 @@ def _open_seekable(path: Path | None, stack: ExitStack) -> BinaryIO:
 
 
 def _records(
-    source: Source, suffix: str, options: InputOptions, prompt_fields: tuple[str, ...]
+    file: BinaryIO, suffix: str, options: InputOptions, query: HeaderQuery, rows: InputRows
 ) -> Iterator[Record]:
-    match options.format or _FORMATS.get(suffix) or _detect_format(source, options, prompt_fields):
+    """The file's records. Its reader also adds to `rows` its notes and the columns' types."""
+    form = binary_format(file)
+    if form and options.format not in (None, form):
+        raise BatchError(f"the input is not text, but {form}: leave out --format {options.format}")
+    if not form and options.format in _BINARY_FORMATS:
+        raise BatchError(f"the input is not {options.format}: leave out --format")
+    if options.sheet is not None and form != "xlsx":
+        raise BatchError("--sheet needs an xlsx workbook, and the input is not one")
+    if form == "xlsx":
+        require_tables_extra("openpyxl", "reading xlsx")
+        from shoal._batch.xlsx_reader import read_xlsx
+
+        return read_xlsx(file, options.sheet, query, rows.notes)
+    if form:
+        require_tables_extra("pyarrow", f"reading {form.title()}")
+        from shoal._batch.arrow_reader import read_columnar
+
+        return read_columnar(file, form, rows.arrow_types)
+    source = Source(file, options.encoding)
+    match options.format or _TEXT_SUFFIXES.get(suffix) or _detect_format(source, options, query):
         case "json":
             return read_json(source)
         case "jsonl":
             return read_lines(source)
         case "csv" | "tsv" as form:
-            return read_table(source, prompt_fields, is_csv=form == "csv")
+            return read_table(source, query, rows.notes, is_csv=form == "csv")
     return (Record(number, text) for number, line in source.lines() if (text := clean(line)))
 
 
-def _detect_format(source: Source, options: InputOptions, prompt_fields: tuple[str, ...]) -> str:
+def _detect_format(source: Source, options: InputOptions, query: HeaderQuery) -> str:
     """Chooses the format from the content, when neither --format nor the file's name gives it."""
     if _LOOKS_LIKE_JSON.match(first_line(source)):
         return "json"
-    if options.column:
+    # A template may call a line of text {prompt}. Any other name is a column's.
+    if options.column or query.line or not set(query.prompt_names) <= set(PROMPT_FIELDS):
         # "tsv" detects the separator and, unlike "csv", does not assume CSV quoting.
         return "tsv"
-    header = find_header(source, prompt_fields)
-    if header is None:
-        return "text"
-    if (
-        header.line == 1
-        and len(header.names) > 1
-        and (header.separator == "\t" or "id" in header.names)
-    ):
+    headers = lines_naming(source, query.prompt_names)
+    first = next((line for line in headers if line.number == 1 and len(line.names) > 1), None)
+    if first and (first.separator == "\t" or "id" in first.names):
         return "tsv"
+    # A table with no column for the prompt would otherwise be answered line by line.
+    headers += [
+        line
+        for line in lines_naming(source, query.id_names)
+        if line.number == 1 and len(line.names) > 1 and not line.spaced
+    ]
+    if not headers:
+        return "text"
     raise BatchError(
-        f"line {header.line} may be a prompt or a table's header. "
+        f"line {headers[0].number} may be a prompt or a table's header. "
         "Say which with --format text or --format csv"
     )
-
-
-def _key(row_id: object) -> str:
-    """The key for uniqueness. 1 and "1" are equal, since most readers of the output merge them."""
-    return ascii(str(row_id))

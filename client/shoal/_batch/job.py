@@ -1,70 +1,47 @@
-"""Sends the rows that have no stored result yet, and stores each result as it arrives."""
+"""Sends the rows that have no stored result yet, and stores each result as it arrives.
 
-import dataclasses
+A retry is a second job, over the failed and cut rows alone, with hidden files of its own. So it
+resumes as any job does. When it is complete, its results replace theirs in the output, all at once.
+"""
+
 import hashlib
-import json
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal._batch import BatchError
-from shoal._batch.inputs import Rows
+from shoal._batch import BatchError, identity
+from shoal._batch.results import STOPPED_EARLY, RowResult, Tally, is_cut, needs_redoing, to_result
+from shoal._batch.row_table import InputRows, Rows
 from shoal._batch.rows import Row
-from shoal._batch.store import RowResult, Store, Tally, open_store
-from shoal._client import Client
-from shoal._errors import GenerationError, InvalidRequestError
-from shoal._requests import GRAMMARS, to_wire
-from shoal._responses import Response, ServerInfo, Token
-from shoal._window import Item, Outcome
+from shoal._batch.settings import JobSettings
+from shoal._batch.store import Store, open_store
+from shoal._client.clients import Client
+from shoal._errors import InvalidRequestError
+from shoal._responses import ServerInfo
+from shoal._window import Item
 
-_MODEL_FIELDS = ("model_id", "model_sha", "dtype", "quantize")
 # The server can refuse these only in combination with a row (a long prompt, say), so they need no
 # trial request. See `_try_settings`.
 _SETTINGS_WITHOUT_TRIAL = {"max_new_tokens", "seed", "ignore_eos"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobSettings:
-    """Everything that affects the answers, apart from the rows and the model."""
-
-    parameters: Mapping[str, Any]  # a row's own parameters override these
-    chat: bool = False  # whether a plain prompt is sent as a user's message
-    system: str | None = None
-
-    def stored(self) -> Any:
-        """The settings as the job file records them.
-
-        Unset ones are left out, so that a later release can add a setting and still resume this
-        job.
-        """
-        settings = {**self.parameters, "chat": self.chat or None, "system": self.system}
-        return json.loads(json.dumps({k: v for k, v in settings.items() if v is not None}))
-
-    def prompt(self, prompt: Any) -> Any:
-        """Applies --chat and --system to a row's prompt."""
-        if isinstance(prompt, str) and (self.chat or self.system):
-            prompt = [{"role": "user", "content": prompt}]
-        is_chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
-        if self.system and is_chat and prompt[0]["role"] not in ("system", "developer"):
-            return [{"role": "system", "content": self.system}, *prompt]
-        return prompt
-
-
 class BatchJob:
-    def __init__(self, rows: Rows, settings: JobSettings, store: Store) -> None:
-        self._rows, self._settings, self._store = rows, settings, store
-
-    @property
-    def tally(self) -> Tally:
-        """The counts over every finished row, including those of earlier runs."""
-        return self._store.tally
+    def __init__(
+        self, rows: Rows, settings: JobSettings, store: Store, header: Mapping[str, Any]
+    ) -> None:
+        """`store` has been loaded. `header` is the job file's first line, but for the model."""
+        self.rows, self.settings = rows, settings
+        self._store, self._header = store, header
+        self.tally = self._count()  # over every finished row, including those of earlier runs
 
     @property
     def complete(self) -> bool:
-        return self._store.written == self._rows.count
+        return self._store.written == self.rows.count
+
+    def results(self) -> Iterator[tuple[int, RowResult]]:
+        """The stored results, in order, each with the index of its row."""
+        return _results(self._store, self.rows, self.settings)
 
     def run(self, client: Client, on_progress: Callable[[], None]) -> None:
         """Runs the unfinished rows.
@@ -72,96 +49,174 @@ class BatchJob:
         If the server fails, the error is raised, and the rows in flight are left for the next run.
         """
         info = client.info()
+        if self._model_changes(info):
+            self._on_another_model(info)
         if not self.tally.rows:
             self._try_settings(client)
-        self._store.begin({name: getattr(info, name) for name in _MODEL_FIELDS})
+        model = {**self._stored_model, **identity.describe_model(info)}
+        self._store.begin({**self._header, "model": model})
         sent: dict[int, tuple[int, Row]] = {}
 
         def items() -> Iterator[Item]:
-            missing = (pair for pair in enumerate(self._rows) if not self._store.has(pair[0]))
+            missing = (pair for pair in enumerate(self.rows) if not self._store.has(pair[0]))
             for number, (index, row) in enumerate(missing):
                 sent[number] = index, row
-                yield self._item(row, info)
+                yield self.settings.item(row, info)
 
         with closing(client._as_completed(items())) as outcomes:
             for number, outcome in outcomes:
                 index, row = sent.pop(number)
-                self._store.put(index, _result(row, outcome))
+                result = to_result(row, outcome, self.settings.parameters_for(row))
+                self._store.put(index, result)
+                self.tally.count(result)
                 on_progress()
         self._store.finish()
+
+    @contextmanager
+    def retrying(
+        self, rows: InputRows, settings: JobSettings, info: ServerInfo
+    ) -> Iterator["BatchJob"]:
+        """Yields a job of this complete job's failed and cut rows, for the caller to run.
+
+        Its results are merged in when the block ends.
+        """
+        _refuse(self._store, self._model_changes(info))
+        chosen = rows.select(index for index, result in self.results() if needs_redoing(result))
+        digest = hashlib.sha256()
+        for row in chosen:
+            digest.update(row.digest.encode())
+        header = {
+            "input": {"rows": chosen.count, "sha256": digest.hexdigest()},
+            "settings": settings.stored(),
+        }
+        with open_store(self._store.retry_path, like=self._store) as store:
+            if all(store.header.get(name) == value for name, value in header.items()):
+                store.load(row.id for row in chosen)
+            retry = _Retry(chosen, settings, store, header)
+            yield retry
+            assert retry.complete
+            redone = (result for _, result in retry.results())
+            merged = (next(redone) if needs_redoing(old) else old for _, old in self.results())
+            updates = identity.describe_input(rows) | {"retry_settings": settings.stored()}
+            model = {**self._stored_model, **identity.describe_model(info)}
+            self._store.replace(merged, {**self._store.header, **updates, "model": model})
+        self.tally = self._count()
+
+    @property
+    def _stored_model(self) -> Mapping[str, Any]:
+        return dict(self._store.header["model"]) if self.tally.rows else {}
+
+    def _model_changes(self, info: ServerInfo) -> list[str]:
+        before = self._stored_model
+        return identity.model_changes(before, identity.describe_model(info)) if before else []
+
+    def _on_another_model(self, info: ServerInfo) -> None:
+        if self._store.written:
+            _refuse(self._store, self._model_changes(info))
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._store.forget()
+        self.tally = Tally()
+
+    def _count(self) -> Tally:
+        tally = Tally()
+        if self._store.has_results:
+            for _, result in self.results():
+                tally.count(result)
+        return tally
 
     def _try_settings(self, client: Client) -> None:
         """Sends one trial request with the flags, and stops the job if the server refuses it.
 
         Otherwise a bad flag would fail every row, and failed rows are not retried on resuming.
         """
-        if self._settings.stored().keys() - _SETTINGS_WITHOUT_TRIAL:
-            parameters: Any = {**self._settings.parameters, "max_new_tokens": 1}
+        if self.settings.stored().keys() - _SETTINGS_WITHOUT_TRIAL:
+            parameters: Any = {**self.settings.parameters, "max_new_tokens": 1}
             try:
-                list(client.generate_many([self._settings.prompt("a")], **parameters))
+                list(client.generate_many([self.settings.prompt("a")], **parameters))
             except InvalidRequestError as error:
                 raise BatchError(f"the server refuses these flags: {error}") from None
 
-    def _item(self, row: Row, info: ServerInfo) -> Item:
-        if row.error:
-            return InvalidRequestError(row.error)
-        parameters = dict(self._settings.parameters)
-        if parameters.get("seed") is not None:
-            parameters["seed"] = row_seed(parameters["seed"], row.id)
-        if row.model in info.adapters:
-            parameters["adapter_id"] = row.model
-        if any(name in row.parameters for name in GRAMMARS):
-            # A request has one grammar at most, so the row's replaces any that the flags gave.
-            parameters |= dict.fromkeys(GRAMMARS)
-        try:
-            return to_wire(self._settings.prompt(row.prompt), parameters | row.parameters)
-        except InvalidRequestError as error:
-            return error
+
+class _Retry(BatchJob):
+    def _on_another_model(self, info: ServerInfo) -> None:
+        """What is stored was left by a retry of an output that has since been deleted."""
+        self._start_again()
 
 
 @contextmanager
-def open_job(rows: Rows, settings: JobSettings, output: Path) -> Iterator[BatchJob]:
-    job = {"input": {"rows": rows.count, "sha256": rows.digest}, "settings": settings.stored()}
-    with open_store(output, job, (row.id for row in rows)) as store:
-        yield BatchJob(rows, settings, store)
+def open_job(
+    rows: InputRows, settings: JobSettings, output: Path, *, retry: bool = False
+) -> Iterator[BatchJob]:
+    """Opens a new job, or the one that `output` holds. Any other content is refused.
 
-
-def row_seed(seed: int, row_id: object) -> int:
-    """Derives a row's seed from the job's, so that equal prompts get different samples.
-
-    It has 48 bits, so that it stays exact in JSON readers that hold numbers as doubles.
+    With `retry`, the limits and the failed and cut rows may differ from the stored job's. The job
+    then keeps its own limits, and those in `settings` are for `BatchJob.retrying`.
     """
-    text = f"{seed}:{row_id}".encode(errors="backslashreplace")
-    return int.from_bytes(hashlib.sha256(text).digest()[:6], "big")
+    with open_store(output) as store:
+        header, stored = (
+            {**identity.describe_input(rows), "settings": settings.stored()},
+            store.header,
+        )
+        if not store.is_empty:
+            settings = _check_same_job(store, rows, settings, retry)
+            is_mended = not identity.same_input(stored, rows)
+            store.load((row.id for row in rows), is_mended=is_mended)
+            # Until a retry is merged, the job file describes the input as it was.
+            header = dict(stored) if is_mended else header | dict(stored)
+        elif stored.get("settings") == settings.stored() and identity.same_input(stored, rows):
+            store.load(row.id for row in rows)  # some rows may have finished before the first
+        yield BatchJob(rows, settings, store, header)
 
 
-def _result(row: Row, outcome: Outcome) -> RowResult:
-    if not isinstance(outcome, Response):
-        return {
-            "id": row.id,
-            "error": f"line {row.line}: {outcome}",
-            "error_type": "generation" if isinstance(outcome, GenerationError) else "validation",
-            "line": row.line,
-        }
-    lists = {
-        "tool_calls": [dataclasses.asdict(call) for call in outcome.tool_calls],
-        "tokens": [_token(token) for token in outcome.tokens],
-        "prefill": [_token(token) for token in outcome.prefill],
-    }
-    return {
-        "id": row.id,
-        "generated_text": outcome.text,
-        "finish_reason": outcome.finish_reason,
-        "prompt_tokens": outcome.prompt_tokens,
-        "generated_tokens": outcome.generated_tokens,
-        "seed": outcome.seed,
-        **{name: values for name, values in lists.items() if values},
-    }
+def _check_same_job(store: Store, rows: InputRows, given: JobSettings, retry: bool) -> JobSettings:
+    """Refuses a run that is not of the stored job. Returns the settings with that job's limits."""
+    stored = store.header
+    own = given.with_limits_of(stored["settings"])
+    limits_may_differ = retry or given.stored() == stored.get("retry_settings")
+    changes = identity.changes(stored["settings"], (own if limits_may_differ else given).stored())
+    can_retry = own.stored() == stored["settings"]
+    if not identity.same_input(stored, rows):
+        can_retry &= _only_redone_rows_differ(store, rows, own)
+        if not (retry and can_retry):
+            changes.insert(0, _rows_changed(stored, retry))
+    _refuse(store, changes, suggest_retry=can_retry)
+    return own
 
 
-def _token(token: Token) -> dict[str, Any]:
-    finite = token.logprob is not None and math.isfinite(token.logprob)  # JSON has no infinity
-    fields = {"id": token.id, "text": token.text, "logprob": token.logprob if finite else None}
-    if token.top_tokens:
-        return {**fields, "top_tokens": [_token(top) for top in token.top_tokens]}
-    return fields
+def _results(store: Store, rows: Rows, settings: JobSettings) -> Iterator[tuple[int, RowResult]]:
+    """The stored results, with `cut` also set on those of Shoal 0.1.0, which left it out."""
+    for index, result in store.results():
+        if index < rows.count and result.get("finish_reason") in STOPPED_EARLY:
+            row = rows[index]
+            if row.prompt is not None and is_cut(result, settings.parameters_for(row)):
+                result = result | {"cut": True}
+        yield index, result
+
+
+def _only_redone_rows_differ(store: Store, rows: InputRows, settings: JobSettings) -> bool:
+    def to_redo() -> Iterator[tuple[int, RowResult]]:
+        return (pair for pair in _results(store, rows, settings) if needs_redoing(pair[1]))
+
+    return identity.same_but_for(to_redo, store.header, rows)
+
+
+def _rows_changed(stored: Mapping[str, Any], retry: bool) -> str:
+    if not retry:
+        return "the input's rows have changed"
+    if "rows_digest" in stored:
+        return "the input's rows have changed, and not only those that failed or were cut"
+    return (
+        "the input's rows have changed, and an earlier Shoal stored too little to tell which "
+        "(run --retry-failed once on the original input, and then mend it)"
+    )
+
+
+def _refuse(store: Store, changes: list[str], *, suggest_retry: bool = False) -> None:
+    if changes:
+        retry = ". To redo only its failed and cut rows, add --retry-failed" * suggest_retry
+        raise BatchError(
+            f"{store.path} holds the results of a different job: {'; '.join(changes)}. "
+            f"Choose another --output, or remove the file to start again{retry}"
+        )

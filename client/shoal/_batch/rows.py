@@ -3,22 +3,25 @@
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
+from shoal._batch.cells import Unreadable, as_text, field_name
 from shoal._batch.source import Record
-from shoal._batch.table_reader import field_name
+from shoal._batch.template import Template
 from shoal._errors import InvalidRequestError
-from shoal._requests import Parameters, check_parameters, to_wire
+from shoal._requests import REASONING_PARAMETERS, Parameters, check_parameters, to_wire
 from shoal_proto import generation_pb2 as pb
 
 PROMPT_FIELDS = ("prompt", "inputs", "messages")
 _ID_FIELDS = ("id", "custom_id")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_OPENAI_URLS = ("/v1/completions", "/v1/chat/completions")
+COMPLETIONS_ROUTE, CHAT_ROUTE = "/v1/completions", "/v1/chat/completions"
 
 _ALIASES = {
     "max_tokens": "max_new_tokens",
@@ -29,28 +32,50 @@ _ALIASES = {
     "top_logprobs": "top_n_tokens",
     "decoder_input_details": "prompt_logprobs",
 }
-# Options of the HTTP APIs that a batch supports only with these values.
+# Options of the HTTP APIs that a plain row supports only with these values.
 _FIXED = {"n": 1, "best_of": 1, "echo": False, "return_full_text": False, "suffix": ""}
 _WITHOUT_EFFECT = ("stream", "stream_options", "user", "metadata", "store")
+# The columns that are parameters. Many datasets have data in one called `thinking`, say, so the
+# reasoning parameters count only inside `parameters`.
 _PARAMETERS = {*Parameters.__annotations__, *_ALIASES, "grammar", "response_format"}
+_PARAMETERS.difference_update(REASONING_PARAMETERS)
 _NUMBERS = {
     descriptor.name: int if descriptor.type != descriptor.TYPE_DOUBLE else float
     for descriptor in pb.Parameters.DESCRIPTOR.fields
     if descriptor.type in (descriptor.TYPE_UINT32, descriptor.TYPE_UINT64, descriptor.TYPE_DOUBLE)
 }
 _MAX_LISTED_NAMES = 20
-
-_name = lru_cache(maxsize=256)(field_name)
+_UNREADABLE_CELL = "the cell has an error, or a formula that no spreadsheet has computed and saved"
 
 
 @dataclass(slots=True)
 class Row:
     line: int
     id: str | int | None = None
+    # In the client's terms. An OpenAI line has these only if the client can express its body.
     prompt: Any = None
     parameters: dict[str, Any] = field(default_factory=dict)
-    model: str | None = None  # the `model` of an OpenAI batch line, which may name an adapter
+    model: str | None = None  # the `model` of an OpenAI line, which may name an adapter
     error: str | None = None
+    # An OpenAI line as it was written, for the server to read.
+    route: str | None = None
+    body: dict[str, Any] | None = None
+    cells: Mapping[str, object] = field(default_factory=dict)  # all of them, by title
+    digest: str = ""  # of the row's position and content
+
+    def version_1_content(self) -> list[object]:
+        """What the job file's `sha256` covers.
+
+        A row that Shoal 0.1.0 could not parse still counts as empty, so that its jobs resume.
+        """
+        messages = self.prompt if isinstance(self.prompt, list) else ()
+        only_reasons = any(
+            isinstance(each, dict) and each.get("content") is None and not each.get("tool_calls")
+            for each in messages
+        )
+        if only_reasons or self.parameters.keys() & REASONING_PARAMETERS:
+            return [self.id, None, {}, None]
+        return [self.id, self.prompt, self.parameters, self.model]
 
 
 class RowParser:
@@ -60,59 +85,101 @@ class RowParser:
     for the notes shown to the user.
     """
 
-    def __init__(self, column: str | None, id_column: str | None, skipped: Iterable[str]) -> None:
+    def __init__(
+        self,
+        column: str | None,
+        template: Template | None,
+        id_column: str | None,
+        skipped: Iterable[str],
+    ) -> None:
+        self._template = template
         self._skipped = set(map(field_name, skipped))
         self.prompt_fields = (field_name(column),) if column else PROMPT_FIELDS
-        self._id_fields = (field_name(id_column),) if id_column else _ID_FIELDS
+        self.id_fields = (field_name(id_column),) if id_column else _ID_FIELDS
+        # The fields that must not be given twice with different values.
+        self._meaningful = {*_PARAMETERS, *self.id_fields}
+        self._meaningful.update(template.columns if template else self.prompt_fields)
         self.used: set[str] = set()
         self.ignored: set[str] = set()
 
     def row(self, record: Record) -> Row:
-        row = Row(record.line)
+        row = Row(record.line, cells=self._cells(record))
         try:
-            fields = self._fields(record.value)
-            row.id = _id(_pop_one(fields, self._id_fields)[1])
+            fields = self._fields(record)
+            row.id = _id(_pop_one(fields, self.id_fields)[1])
             if record.error is None:
                 self._fill(row, fields)
         except InvalidRequestError as error:
             row.error = str(error)
         error_text = record.error or row.error
-        return Row(row.line, row.id, error=error_text) if error_text else row
+        return Row(row.line, row.id, error=error_text, cells=row.cells) if error_text else row
 
-    def _fields(self, value: object) -> dict[str, Any]:
+    def _cells(self, record: Record) -> Mapping[str, object]:
+        if record.cells is not None:
+            return record.cells
+        if isinstance(record.value, dict):
+            return record.value
+        return {} if record.value is None else {self.prompt_fields[0]: record.value}
+
+    def _fields(self, record: Record) -> dict[str, Any]:
+        value = record.value
         if not isinstance(value, dict | tuple):  # a tuple is a table row of (name, cell) pairs
             return {self.prompt_fields[0]: value}
         fields: dict[str, Any] = {}
         for key, item in value.items() if isinstance(value, dict) else value:
-            if item is None or not (name := _name(key)) or name in self._skipped:
+            if item is None or not (name := field_name(key)) or name in self._skipped:
                 continue
-            if name in _PARAMETERS or name in self.prompt_fields or name in self._id_fields:
+            if name in self._meaningful:
                 _set_once(fields, name, item)
             else:
                 fields[name] = item
+        for title, cell in (record.cells or {}).items():
+            if (
+                isinstance(cell, Unreadable)
+                and field_name(title) in self._meaningful - self._skipped
+            ):
+                raise _bad(title, str(cell), _UNREADABLE_CELL)
         return fields
 
     def _fill(self, row: Row, fields: dict[str, Any]) -> None:
         """Sets the row's prompt and parameters, from an OpenAI batch line or from plain fields."""
-        nested: list[tuple[str, Any]] = []
-        if "body" in fields and "body" not in self.prompt_fields and "url" in fields:
-            if fields["url"] not in _OPENAI_URLS:
-                raise _bad("url", fields["url"], f"it must be {' or '.join(_OPENAI_URLS)}")
-            fields = _object("body", fields["body"])
-            row.model = str(fields.pop("model", "")) or None
-            row.prompt = self._prompt(fields)
-            nested += fields.items()
+        if self._template:
+            row.prompt = self._from_template(self._template, row, fields)
+        elif "body" in fields and "body" not in self.prompt_fields and "url" in fields:
+            self._fill_from_openai_line(row, fields["url"], fields["body"])
+            return
         else:
             row.prompt = self._prompt(fields)
-            nested += _object("parameters", fields.pop("parameters", {})).items()
-            for name, value in fields.items():
-                if name in _PARAMETERS:
-                    nested.append((name, value))
-                    self.used.add(name)
-                elif len(self.ignored) < _MAX_LISTED_NAMES:
-                    self.ignored.add(name)
-        row.parameters = check_parameters(_native_parameters(nested))
-        to_wire(row.prompt, row.parameters)  # called only to raise if the row cannot be sent
+        pairs = list(_object("parameters", fields.pop("parameters", {})).items())
+        for name, value in fields.items():
+            if name in _PARAMETERS:
+                pairs.append((name, value))
+                self.used.add(name)
+            elif len(self.ignored) < _MAX_LISTED_NAMES:
+                self.ignored.add(name)
+        row.parameters = _checked_parameters(row.prompt, pairs)
+
+    def _from_template(self, template: Template, row: Row, fields: dict[str, Any]) -> str:
+        """Takes the template's columns out of `fields`, so that none is also a parameter."""
+        cells = {field_name(title): cell for title, cell in row.cells.items()}
+        cells |= {name: fields.pop(name) for name in template.columns if name in fields}
+        return template.fill(cells)
+
+    def _fill_from_openai_line(self, row: Row, url: Any, body: Any) -> None:
+        """The server reads the body, and decides whether it is valid.
+
+        A body may also be written with the looser names and types that plain rows allow, which the
+        route ignores or refuses. So it is put in the client's terms too, where that is possible.
+        """
+        if url not in (CHAT_ROUTE, COMPLETIONS_ROUTE):
+            raise _bad("url", url, f"it must be {COMPLETIONS_ROUTE} or {CHAT_ROUTE}")
+        fields = _object("body", body)
+        row.route, row.body = url, body
+        with suppress(InvalidRequestError):
+            model = str(fields.pop("model", "")) or None
+            prompt = self._prompt(fields)
+            row.parameters = _checked_parameters(prompt, fields.items())
+            row.prompt, row.model = prompt, model
 
     def _prompt(self, fields: dict[str, Any]) -> Any:
         name, prompt = _pop_one(fields, self.prompt_fields)
@@ -132,7 +199,7 @@ class RowParser:
 def _object(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise _bad(name, value, "it must be a JSON object")
-    return {_name(key): item for key, item in value.items() if item is not None}
+    return {field_name(key): item for key, item in value.items() if item is not None}
 
 
 def _set_once(fields: dict[str, Any], name: str, value: object) -> None:
@@ -150,6 +217,8 @@ def _pop_one(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
 def _id(value: object) -> str | int | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
+    if isinstance(value, Decimal | UUID | date):  # from Parquet or Arrow
+        return as_text(value)
     if value is None or (isinstance(value, str | int) and not isinstance(value, bool)):
         return None if value == "" else value
     raise _bad("the id", value, "it must be text or a whole number")
@@ -161,9 +230,15 @@ def _with_known_role(message: dict[str, Any]) -> dict[str, Any]:
     A chat template would accept any role without an error, and the model would then misread it.
     """
     role = message.get("role")
-    if not isinstance(role, str) or _name(role) not in _ROLES:
+    if not isinstance(role, str) or field_name(role) not in _ROLES:
         raise _bad("a message's role", role, f"it must be one of {', '.join(_ROLES)}")
-    return message | {"role": _name(role)}
+    return message | {"role": field_name(role)}
+
+
+def _checked_parameters(prompt: Any, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    parameters = check_parameters(_native_parameters(pairs))
+    to_wire(prompt, parameters)  # called only to raise if the row cannot be sent
+    return parameters
 
 
 def _native_parameters(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -171,7 +246,7 @@ def _native_parameters(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     parameters: dict[str, Any] = {}
     for name, value in pairs:
         if name in _FIXED and value != _FIXED[name]:
-            raise _bad(name, value, f"a batch supports only {_FIXED[name]!r}")
+            raise _bad(name, value, f"only an OpenAI line supports more than {_FIXED[name]!r}")
         if name in _FIXED or name in _WITHOUT_EFFECT:
             continue
         if name in ("grammar", "response_format"):

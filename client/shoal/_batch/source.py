@@ -2,7 +2,9 @@
 
 import codecs
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -21,13 +23,8 @@ _BYTE_ORDER_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive: save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office document: save it as CSV",
-    b"PAR1\x15": "a Parquet file: convert it to JSON Lines",
-    b"\x1f\x8b": "compressed: pipe it through zcat",
-    b"{\\rtf": "rich text: save it as plain text",
-}
+# Control characters other than white space and the escape that colours a terminal's text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +34,7 @@ class Record:
     line: int
     value: object = None
     error: str | None = None
+    cells: Mapping[str, object] | None = None  # in a table: every cell as it was stored, by title
 
 
 class Source:
@@ -49,9 +47,6 @@ class Source:
 
     def __init__(self, file: BinaryIO, encoding: str | None) -> None:
         start = file.read(4096)
-        for signature, what in _NOT_TEXT.items():
-            if start.startswith(signature):
-                raise BatchError(f"the input is {what}")
         marked = next(
             (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None
         )
@@ -61,6 +56,7 @@ class Source:
             self._text = io.TextIOWrapper(file, self._encoding, errors="shoal.mark")
         except LookupError:
             raise BatchError(f"--encoding {encoding} is unknown: try utf-8 or cp1252") from None
+        self._refuse_binary(start)
 
     def pieces(self, size: int) -> Iterator[tuple[int, str]]:
         """Each line with its number, in pieces if it is longer than `size`."""
@@ -82,6 +78,18 @@ class Source:
             if len(line) == MAX_ROW_CHARACTERS:
                 raise too_long(number)
             yield number, line
+
+    def _refuse_binary(self, start: bytes) -> None:
+        """Text has next to no control characters, and most other files have many."""
+        with suppress(UnicodeError):  # reading the lines will report that
+            sample = start.decode(self._encoding, "shoal.mark")
+            controls = len(_CONTROLS.findall(sample))
+            undecodable = self._guessed and _UNDECODABLE in sample[:-1]  # the last may be cut off
+            if controls >= max(8, len(sample) / 16) or (undecodable and "\0" in sample):
+                raise BatchError(
+                    "the input is not text, nor a Parquet, Arrow or xlsx file. "
+                    "Convert it to CSV or JSON Lines"
+                )
 
     def _read(self, size: int) -> str:
         try:

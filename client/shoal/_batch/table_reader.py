@@ -1,121 +1,130 @@
 """Reads CSV and TSV as spreadsheets and people write them.
 
-The header is the first line that names the prompt's column when it is split at one of the known
-separators, and that separator is then used for the whole table. Lines above the header are taken
-for a title, and skipped.
+A line is tried as a header with each of the known separators. The one that works for the header is
+then used for the whole table.
 """
 
 import csv
-import re
-import unicodedata
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from itertools import islice, zip_longest
 
 from shoal._batch import BatchError
+from shoal._batch.cells import clean, distinct_titles, field_name
+from shoal._batch.header import (
+    SEARCHED_LINES,
+    HeaderQuery,
+    SplitLine,
+    choose_header,
+    without_trailing_blanks,
+)
 from shoal._batch.source import MAX_ROW_CHARACTERS, Record, Source
 
-_SEARCHED_LINES = 50
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # the separator for a one-column table: a character that text does not use
+_LONGEST_HEADER = 2**16
 
 
-@dataclass(frozen=True)
-class TableHeader:
-    line: int
-    separator: str
-    names: list[str]
+def lines_naming(source: Source, wanted: Collection[str]) -> list[SplitLine]:
+    """Those of the first lines that have one of these names as a cell."""
+    return _naming(_first_lines(source, None), wanted)
 
 
-def field_name(name: str) -> str:
-    """Makes "Max new tokens " and "max_new_tokens" the same name."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
-
-
-def clean(text: str) -> str:
-    """Strips outer whitespace and normalises to NFC, since editors change both invisibly."""
-    return unicodedata.normalize("NFC", text.strip())
-
-
-def find_header(source: Source, wanted: Collection[str]) -> TableHeader | None:
-    """Finds the header among the first lines. `wanted` are the names of a prompt column."""
-    lines = [
-        (number, line) for number, line in _first_lines(source) if line.strip(_SEPARATORS + " \n")
-    ]
-    headers = [_as_header(number, line, wanted) for number, line in lines]
-    for header, following in zip(headers, [*headers[1:], None], strict=False):
-        if header:
-            # A lone "Prompt" directly above a header of several columns is a title.
-            is_title = following and len(header.names) == 1 and len(following.names) > 1
-            return following if is_title else header
-    return None
-
-
-def read_table(source: Source, wanted: Collection[str], *, is_csv: bool) -> Iterator[Record]:
+def read_table(
+    source: Source, query: HeaderQuery, notes: list[str], *, is_csv: bool
+) -> Iterator[Record]:
     """Yields a record for each row under the header.
 
     `is_csv` means that the file is known to follow CSV's quoting rules, whatever its separator.
     """
-    header = find_header(source, wanted)
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    top = _first_lines(source, query.line)
+    header = choose_header(_naming(top, query.prompt_names), partial(_around, top), query)
+    filled = [(number, line.strip()) for number, line in top if line.strip(_SEPARATORS + " \n")]
     if header is None:
-        top = (line.strip() for _, line in _first_lines(source))
-        # For the message: the first line with a separator, or else the first that is not blank.
-        likeliest = max(top, key=lambda t: (any(map(t.count, _SEPARATORS)), bool(t)), default="")
-        if not likeliest:
+        if not filled:
             return
-        raise BatchError(
-            f"no column is named {' or '.join(wanted)}: the table begins {likeliest[:200]!r}. "
-            "Name the prompts' column with --column, or pass --format text if there is no header"
-        )
+        # For the message: the first line with a separator, or else the first of all.
+        lines = (line for _, line in filled)
+        raise query.not_found(max(lines, key=lambda line: any(map(line.count, _SEPARATORS))))
+    if filled[0][0] < header.number:
+        notes.append(f"Line {header.number} is the header, and the lines above it are skipped.")
     for line, cells in _split_rows(source, header, is_csv):
-        if cells is None:
-            yield Record(line, error='a quote inside a quoted cell must be doubled: ""')
-            continue
-        cells = _without_trailing_blanks([clean(cell) for cell in cells])
-        if not cells or cells == ["```"] or _is_repeated_header(header, cells):
-            continue
-        error = None
-        if len(cells) > len(header.names):
+        if isinstance(cells, str):
+            error = 'a quote inside a quoted cell must be doubled: ""'
+            yield Record(line, error=error, cells={header.titles[0]: cells})
+        elif record := table_record(header, line, cells, cells, query):
+            yield record
+
+
+def table_record(
+    header: SplitLine, line: int, texts: Sequence[str], values: Sequence[object], query: HeaderQuery
+) -> Record | None:
+    """One row under a header, given as text and as it was stored. None if it holds no data."""
+    cells = without_trailing_blanks([clean(text) for text in texts])
+    if not cells or cells == ["```"] or _is_repeated_header(header, line, cells, query):
+        return None
+    error, titles = None, header.titles
+    if len(cells) > len(header.names):
+        titles = distinct_titles([*titles, *[""] * (len(cells) - len(titles))])
+        if header.separator:
             error = (
                 f"has {len(cells)} cells but the header has {len(header.names)}: "
                 f"put quotes around a cell that contains {header.separator!r}"
             )
             del cells[1:]  # the later cells may be in the wrong columns
-        named = zip(header.names, cells, strict=False)
-        yield Record(line, tuple((name, cell) for name, cell in named if cell), error)
+    named = zip(header.names, cells, strict=False)
+    stored = dict(zip_longest(titles, values[: len(titles)]))
+    return Record(line, tuple((name, cell) for name, cell in named if cell), error, stored)
 
 
-def _first_lines(source: Source) -> list[tuple[int, str]]:
-    return list(islice(source.pieces(2**16), _SEARCHED_LINES))
+def _first_lines(source: Source, header_line: int | None) -> list[tuple[int, str]]:
+    if header_line:
+        return list(islice(source.lines(), header_line - 1, header_line))
+    return list(islice(source.pieces(_LONGEST_HEADER), SEARCHED_LINES))
 
 
-def _as_header(number: int, line: str, wanted: Collection[str]) -> TableHeader | None:
+def _naming(lines: Sequence[tuple[int, str]], wanted: Collection[str]) -> list[SplitLine]:
     found = []
-    for separator in _SEPARATORS:
-        cells = next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
-        names = [field_name(cell) for cell in cells]
-        if any(name in wanted for name in names):
-            separates = separator if len(names) > 1 else _ONE_COLUMN
-            found.append(TableHeader(number, separates, _without_trailing_blanks(names)))
-    return max(found, key=lambda header: len(header.names), default=None)
+    for number, line in lines:
+        ways = [_split(number, line, separator) for separator in _SEPARATORS]
+        if naming := [way for way in ways if way.has_any(wanted)]:
+            found.append(max(naming, key=lambda way: len(way.names)))
+    return found
+
+
+def _split(number: int, line: str, separator: str) -> SplitLine:
+    cells = next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
+    if len(cells) < 2:
+        return SplitLine(number, cells, _ONE_COLUMN)
+    spaced = separator in ",;" and line.count(f"{separator} ") == line.count(separator)
+    return SplitLine(number, cells, separator, spaced)
+
+
+def _around(lines: Sequence[tuple[int, str]], header: SplitLine) -> list[SplitLine]:
+    """The lines above the header, and the rows below it, whose quoted cells may span lines."""
+    above = [_split(n, line, header.separator) for n, line in lines if n < header.number]
+    rest = (line for number, line in lines if number > header.number)
+    reader = csv.reader(rest, delimiter=header.separator, skipinitialspace=True)
+    below = [SplitLine(header.number + reader.line_num, cells) for cells in reader]
+    return [line for line in above + below if line.names and line.cells != ["```"]]
 
 
 def _split_rows(
-    source: Source, header: TableHeader, is_csv: bool
-) -> Iterator[tuple[int, list[str] | None]]:
-    """Yields each row's first line number and its cells, or None if its quoting is broken."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    source: Source, header: SplitLine, is_csv: bool
+) -> Iterator[tuple[int, list[str] | str]]:
+    """Yields each row's first line number and its cells, or its text if its quoting is broken."""
     taken: list[tuple[int, str]] = []
 
     def lines() -> Iterator[str]:
-        for numbered in islice(source.lines(), header.line, None):
+        for numbered in islice(source.lines(), header.number, None):
             taken.append(numbered)
             yield numbered[1]
 
     reader = csv.reader(lines(), delimiter=header.separator, skipinitialspace=True, strict=True)
     while True:
         taken.clear()
-        cells: list[str] | None
+        cells: list[str] | str
         try:
             cells = next(reader)
         except StopIteration:
@@ -126,15 +135,16 @@ def _split_rows(
                     f"line {taken[0][0]} opens a quote that is not closed where a cell ends, so "
                     "the rows below are in doubt. Quote the whole cell, and double each quote in it"
                 ) from None
+            cells = taken[0][1].rstrip("\n")
             # In TSV and one-column files, people write quotes literally: "Hello" she said.
-            literal = header.separator in ("\t", _ONE_COLUMN)
-            cells = taken[0][1].split(header.separator) if literal else None
+            if header.separator in ("\t", _ONE_COLUMN):
+                cells = cells.split(header.separator)
         if header.separator == "\t" and len(taken) > 1 and not is_csv:
             _refuse_if_each_is_a_row(taken, header)
         yield taken[0][0], cells
 
 
-def _refuse_if_each_is_a_row(lines: list[tuple[int, str]], header: TableHeader) -> None:
+def _refuse_if_each_is_a_row(lines: list[tuple[int, str]], header: SplitLine) -> None:
     """Stops the job if a quoted cell spans lines that each look like a complete row.
 
     Many programs write TSV without quoting, and a stray quote would then merge several rows.
@@ -146,14 +156,15 @@ def _refuse_if_each_is_a_row(lines: list[tuple[int, str]], header: TableHeader) 
         )
 
 
-def _is_repeated_header(header: TableHeader, cells: list[str]) -> bool:
+def _is_repeated_header(header: SplitLine, line: int, cells: list[str], query: HeaderQuery) -> bool:
     """Whether this is the header again, as in files that were joined."""
-    return len(cells) == len(header.names) > 1 and all(
-        field_name(cell) == name for cell, name in zip(cells, header.names, strict=True)
-    )
-
-
-def _without_trailing_blanks(cells: list[str]) -> list[str]:
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+    if len(cells) != len(header.names):
+        return False
+    if len(cells) > 1:
+        return all(field_name(cell) == name for cell, name in zip(cells, header.names, strict=True))
+    if cells == header.titles and not query.line:
+        raise BatchError(
+            f"line {line} may be the header again, or the prompt {cells[0]!r}. Delete it if it is "
+            f"the header; if not, pass --header-line {header.number}"
+        )
+    return False

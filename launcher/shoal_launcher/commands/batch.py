@@ -1,30 +1,37 @@
-"""`shoal batch`: its flags, its progress bar and its summary."""
+"""`shoal batch`: its flags, and the order of its work."""
 
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from shoal_launcher.commands.batch_progress import run_with_progress, summarise
 from shoal_launcher.commands.client_options import (
     Remote,
+    asks_for_reasoning,
     chat_option,
     generation_options,
     note,
+    printable,
     remote_options,
     system_option,
 )
 from shoal_launcher.errors import LaunchError
 
 if TYPE_CHECKING:
+    from shoal import Client
     from shoal._batch.job import BatchJob
+    from shoal._batch.row_table import InputRows
+    from shoal._batch.settings import JobSettings
+    from shoal._batch.template import Template
 
 _ROWS_FAILED, _UNFINISHED, _INTERRUPTED = 1, 3, 130
-_LOG_SECONDS = 30
+_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".feather")
 
 
 @click.command()
@@ -39,8 +46,24 @@ _LOG_SECONDS = 30
     help="The JSON Lines file to write, or to resume.",
 )
 @click.option(
+    "--export",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the input's columns with the answers beside them: .csv, .xlsx or .parquet.",
+)
+@click.option(
+    "--retry-failed",
+    is_flag=True,
+    help="Redo the rows that failed or were cut short. Those rows, --max-new-tokens, --truncate "
+    "and --stop may have changed.",
+)
+@click.option(
+    "--template",
+    metavar="TEXT|FILE",
+    help="Build each prompt from the row's columns, as in '{title}: {review}'.",
+)
+@click.option(
     "--format",
-    type=click.Choice(["text", "jsonl", "json", "csv", "tsv"], case_sensitive=False),
+    type=click.Choice(_FORMATS, case_sensitive=False),
     help="The input's format.  [default: detected from its name and content]",
 )
 @click.option("--column", metavar="NAME", help="The column or field that holds the prompt.")
@@ -51,6 +74,13 @@ _LOG_SECONDS = 30
     multiple=True,
     help="A column or field to ignore although it has a parameter's name. Repeatable.",
 )
+@click.option(
+    "--header-line",
+    metavar="N",
+    type=click.IntRange(1, 2**31),
+    help="The line of a table's header.  [default: the first that names the prompt's column]",
+)
+@click.option("--sheet", metavar="NAME", help="The sheet of an xlsx workbook to read.")
 @click.option("--encoding", metavar="NAME", help="The input's encoding, if not UTF-8 or UTF-16.")
 @click.option("--model-id", help="Start a private server for this model, in place of --server.")
 @click.option(
@@ -63,54 +93,128 @@ _LOG_SECONDS = 30
 def batch(
     source: str,
     output: Path,
+    export: Path | None,
+    retry_failed: bool,
+    template: str | None,
     model_id: str | None,
     serve_args: str | None,
     as_chat: bool,
     system: str | None,
     remote: Remote,
     parameters: dict[str, Any],
-    **input_options: Any,
+    **input_flags: Any,
 ) -> None:
-    """Answer every prompt in a file, resumably.
+    """Answer every row of a file, resumably.
 
-    INPUT is text with a prompt a line, JSON Lines, a JSON array, CSV or TSV; - is standard input.
-    If the job is stopped in any way, run the same command again to finish it.
+    INPUT is CSV, TSV, xlsx, Parquet, Arrow, JSON Lines, a JSON array, or text with a prompt a line;
+    - is standard input. If the job is stopped in any way, run the same command again to finish it.
 
-    Exit status: 0 if every row has an answer, 1 if some failed, 3 if the job is unfinished.
+    Exit status: 0 if every row has an answer, 1 if some failed or were cut short, 3 if the job is
+    unfinished.
     """
     from shoal._batch import BatchError
+    from shoal._batch.export import check_export
     from shoal._batch.inputs import InputOptions, read_rows
-    from shoal._batch.job import JobSettings, open_job
+    from shoal._batch.job import open_job
+    from shoal._batch.settings import JobSettings
 
     serve = _serve_arguments(model_id, serve_args, remote)
-    if str(output) == "-":
-        raise click.UsageError("--output must be a file, which a job needs in order to resume")
-    settings = JobSettings(parameters=parameters, chat=as_chat, system=system)
+    path = None if source == "-" else Path(source)
+    _check_destinations(path, output, export)
+    options = InputOptions(
+        template=_template(template, input_flags["column"]), keep_cells=bool(export), **input_flags
+    )
+    chat = as_chat or asks_for_reasoning(parameters)
+    settings = JobSettings(parameters=parameters, chat=chat, system=system)
     try:
         with (
-            read_rows(
-                None if source == "-" else Path(source), InputOptions(**input_options)
-            ) as rows,
-            open_job(rows, settings, output) as job,
+            read_rows(path, options) as rows,
+            open_job(rows, settings, output, retry=retry_failed) as job,
         ):
+            if export:
+                check_export(export, rows)
             for text in rows.notes:
                 note(text)
-            if job.tally.rows:
-                note(f"{job.tally.rows:,} of {rows.count:,} rows are already done.")
-            try:
-                if not job.complete:
-                    with _server(serve, remote) as server:
-                        _run(job, rows.count, server)
-            finally:
-                _summarise(job, rows.count, output)
+            # Rows that fail in a job's first run would only fail again with the same limits.
+            retry_settings = settings if retry_failed and job.tally.rows else None
+            _answer(job, rows, retry_settings, _connect(serve, remote))
+            summarise(job, output)
+            if export:
+                _export(job, rows, export)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except click.UsageError:
         raise
     except (BatchError, LaunchError, click.ClickException) as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(_UNFINISHED)
-    sys.exit(_ROWS_FAILED if job.tally.failed else 0)
+    sys.exit(_ROWS_FAILED if job.tally.to_redo else 0)
+
+
+def _answer(
+    job: "BatchJob",
+    rows: "InputRows",
+    retry_settings: "JobSettings | None",
+    connection: AbstractContextManager["Client"],
+) -> None:
+    """Finishes the job, then redoes its failed rows if asked. It connects only if it has work."""
+    if job.tally.rows:
+        note(f"{job.tally.rows:,} of {rows.count:,} rows are already done.")
+    if job.complete and not (retry_settings and job.tally.to_redo):
+        return
+    with connection as client:
+        if not job.complete:
+            run_with_progress(job, client)
+        if retry_settings and job.tally.to_redo:
+            with job.retrying(rows, retry_settings, client.info()) as retry:
+                done = f", of which {retry.tally.rows:,} are already done" * bool(retry.tally.rows)
+                note(f"Rows to redo: {retry.rows.count:,}{done}.")
+                run_with_progress(retry, client)
+
+
+def _export(job: "BatchJob", rows: "InputRows", path: Path) -> None:
+    from shoal._batch.export import export
+
+    notes = export(job, rows, path)
+    click.echo(f"{path}: {rows.count:,} rows exported.", err=True)
+    for text in notes:
+        note(text)
+
+
+def _check_destinations(source: Path | None, output: Path, export: Path | None) -> None:
+    from shoal._batch.export import FORMATS
+
+    if str(output) == "-":
+        raise click.UsageError("--output must be a file, which a job needs in order to resume")
+    if output.suffix.lower() in _TABLE_SUFFIXES:
+        note(
+            f"{output} will hold JSON Lines, as --output always does. For a table, add --export "
+            f"with another name, ending in {', '.join(FORMATS)}."
+        )
+    if export is None:
+        return
+    if export.suffix.lower() not in FORMATS:
+        raise click.UsageError(f"--export {export} must end in one of {', '.join(FORMATS)}")
+    for what, other in (("the input", source), ("--output", output)):
+        if other and (
+            export.resolve() == other.resolve()
+            or (export.exists() and other.exists() and export.samefile(other))
+        ):
+            raise click.UsageError(f"--export {export} would overwrite {what}: choose another name")
+
+
+def _template(flag: str | None, column: str | None) -> "Template | None":
+    from shoal._batch import BatchError
+    from shoal._batch.template import Template
+
+    if flag is None:
+        return None
+    if column:
+        raise click.UsageError("give --column or --template, not both")
+    try:
+        return Template.from_flag(flag)
+    except BatchError as error:
+        raise click.BadParameter(str(error), param_hint="--template") from None
 
 
 def _serve_arguments(model_id: str | None, flags: str | None, remote: Remote) -> list[str] | None:
@@ -128,88 +232,14 @@ def _serve_arguments(model_id: str | None, flags: str | None, remote: Remote) ->
 
 
 @contextmanager
-def _server(serve: list[str] | None, remote: Remote) -> Iterator[Remote]:
-    """Yields the server to call: `remote`, or a private one started with the arguments `serve`."""
+def _connect(serve: list[str] | None, remote: Remote) -> Iterator["Client"]:
+    """Connects to `remote`, or to a private server started with the arguments `serve`."""
     if serve is None:
-        yield remote
+        with remote.connect() as client:
+            yield client
         return
     from shoal_launcher.processes.local import local_server
 
     note(f"Starting a server for {serve[1]}.")
-    with local_server(serve) as addresses:
-        yield Remote(addresses.grpc)
-
-
-def _run(job: "BatchJob", total: int, remote: Remote) -> None:
-    """Runs the job, with a progress bar on a terminal and periodic progress lines elsewhere."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-        console=console,
-        refresh_per_second=2,
-        speed_estimate_period=120,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    task = bar.add_task("", total=total, completed=job.tally.rows)
-    meter = _SpeedMeter(job)
-    logged = meter.started
-
-    def on_progress() -> None:
-        nonlocal logged
-        bar.update(task, completed=job.tally.rows, description=meter.rates())
-        if bar.disable and monotonic() > logged + _LOG_SECONDS:
-            logged = monotonic()
-            left = meter.seconds_for(total - job.tally.rows)
-            note(f"{job.tally.rows:,} of {total:,} rows, {meter.rates()}, {left:,.0f} s left")
-
-    with remote.connect() as client, bar:
-        job.run(client, on_progress)
-    if meter.rows:
-        note(f"Ran {meter.rows:,} rows in {monotonic() - meter.started:,.1f} s: {meter.rates()}.")
-
-
-class _SpeedMeter:
-    """Measures the speed of this run, leaving out the rows that earlier runs finished."""
-
-    def __init__(self, job: "BatchJob") -> None:
-        self._job = job
-        self._rows_before, self._tokens_before = job.tally.rows, job.tally.generated_tokens
-        self.started = monotonic()
-
-    @property
-    def rows(self) -> int:
-        return self._job.tally.rows - self._rows_before
-
-    def seconds_for(self, rows: int) -> float:
-        return rows * (monotonic() - self.started) / max(self.rows, 1)
-
-    def rates(self) -> str:
-        seconds = monotonic() - self.started
-        tokens = self._job.tally.generated_tokens - self._tokens_before
-        return f"{self.rows / seconds:,.1f} rows/s, {tokens / seconds:,.0f} tokens/s"
-
-
-def _summarise(job: "BatchJob", total: int, output: Path) -> None:
-    tally = job.tally
-    if not job.complete:
-        if tally.rows:
-            done = f"{tally.rows:,} of {total:,} rows are saved"
-            click.echo(f"{done}. Run the same command again to finish.", err=True)
-        return
-    click.echo(
-        f"{output}: {tally.rows - tally.failed:,} answered, {tally.failed:,} failed, "
-        f"{tally.generated_tokens:,} tokens generated.",
-        err=True,
-    )
-    if tally.cut_short:
-        note(f"{tally.cut_short:,} of the answers stopped at their limit of new tokens.")
-    if tally.first_error:
-        click.echo(f"One failure: {tally.first_error}", err=True)
+    with local_server(serve) as addresses, Remote(addresses.grpc).connect() as client:
+        yield client

@@ -2,37 +2,48 @@
 
 import contextlib
 import io
+import os
 import re
+import select
+import stat
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shoal_launcher.commands.client_options import (
     Remote,
+    asks_for_reasoning,
     chat_option,
     generation_options,
     note,
+    printable,
     remote_options,
     system_option,
 )
 
 if TYPE_CHECKING:
-    from shoal import Client, Prompt
+    from shoal import Client, Prompt, Response
 
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_CHAT_HELP = "/clear forgets the conversation, /exit leaves, and Ctrl-C stops an answer."
+_CHAT_HELP = (
+    "Alt-Enter, or \\ and Enter, starts a new line. Ctrl-C stops an answer.\n"
+    "/system TEXT sets the system message, /clear forgets the conversation, and /exit leaves."
+)
+# How long to wait for the first byte of a pipe: silently, and then in all.
+_QUIET_SECONDS, _PIPE_SECONDS = 1, 10
 
 
 @click.command()
 @click.argument("prompt", required=False)
+@click.argument("dash", metavar="[-]", required=False)
 @chat_option
 @system_option
 @remote_options
 @generation_options(max_new_tokens=256)
 def generate(
     prompt: str | None,
+    dash: str | None,
     as_chat: bool,
     system: str | None,
     remote: Remote,
@@ -40,16 +51,26 @@ def generate(
 ) -> None:
     """Stream the answer to one prompt.
 
-    The model continues PROMPT as it stands, unless --chat is given. With no PROMPT, or with -, it
-    is read from standard input.
+    The model continues PROMPT as it stands, unless --chat is given. Text on standard input goes
+    before PROMPT, or is the whole prompt if there is none. With -, standard input is waited for
+    however long it takes.
     """
+    if dash not in (None, "-"):
+        raise click.UsageError(f"got an extra argument ({dash}): put the whole prompt in quotes")
     if prompt is None and sys.stdin.isatty():
         raise click.UsageError('give a prompt, as in: shoal generate "Once upon a time"')
     if prompt is None or prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+        prompt = _read_stdin()
+    elif dash or _stdin_has_text():
+        prompt = "\n\n".join(filter(None, [_read_stdin(), prompt]))
+    is_chat = as_chat or bool(system) or asks_for_reasoning(parameters)
     messages = [*_system_messages(system), {"role": "user", "content": prompt}]
+    answer = _Answer()
     with remote.connect() as client:
-        _print_answer(client, messages if as_chat or system else prompt, parameters, [])
+        answer.stream(client, messages if is_chat else prompt, parameters)
+    ended = answer.response is not None and answer.response.finish_reason == "eos_token"
+    if ended and not is_chat and not answer.text.strip():
+        note("[The model ended the text at once. To ask an instruction model, add --chat.]")
 
 
 @click.command()
@@ -61,7 +82,7 @@ def chat(system: str | None, remote: Remote, parameters: dict[str, Any]) -> None
 
     When it outgrows the model's context, the oldest turns are left out.
     """
-    from shoal import GenerationError, InvalidRequestError, OverloadedError
+    from shoal_launcher.commands.typed_turns import typed_turns
 
     with remote.connect() as client:
         info = client.info()
@@ -71,69 +92,121 @@ def chat(system: str | None, remote: Remote, parameters: dict[str, Any]) -> None
         )
         parameters.setdefault("truncate", max_prompt_tokens)
         note(f"Talking to {info.model_id}.\n{_CHAT_HELP}")
-        messages = _system_messages(system)
-        for line in _typed_lines():
-            if line == "/exit":
-                break
-            if line == "/clear":
-                messages = _system_messages(system)
-                note("Forgotten.")
-            elif re.fullmatch(r"/\w+", line):
-                note(_CHAT_HELP)
-            else:
-                asked, pieces = [*messages, {"role": "user", "content": line}], list[str]()
-                try:
-                    with contextlib.suppress(KeyboardInterrupt):
-                        _print_answer(client, asked, parameters, pieces)
-                    messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
-                except (InvalidRequestError, GenerationError, OverloadedError) as error:
-                    if not sys.stdin.isatty():
-                        raise
-                    click.echo(f"Error: {error}", err=True)
+        history: list[dict[str, str]] = []
+        for turn in typed_turns():
+            match turn.split(maxsplit=1):
+                case ["/exit"]:
+                    break
+                case ["/clear"]:
+                    history.clear()
+                    note("Forgotten.")
+                case ["/system", *text]:
+                    system = "".join(text)
+                    note(
+                        "The system message is set." if system else "The system message is removed."
+                    )
+                case [word] if re.fullmatch(r"/\w+", word):
+                    note(_CHAT_HELP)
+                case _:
+                    question = {"role": "user", "content": turn}
+                    messages = [*_system_messages(system), *history, question]
+                    if reply := _reply(client, messages, parameters):
+                        history += [question, reply]
+
+
+def _reply(
+    client: "Client", messages: "Prompt", parameters: dict[str, Any]
+) -> dict[str, str] | None:
+    """Prints the model's turn, and returns it as a message. None if it failed."""
+    from shoal import GenerationError, InvalidRequestError, OverloadedError
+
+    answer = _Answer()
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            answer.stream(client, messages, parameters)
+    except (InvalidRequestError, GenerationError, OverloadedError) as error:
+        if not sys.stdin.isatty():
+            raise
+        click.echo(f"Error: {error}", err=True)
+        return None
+    return {"role": "assistant", "content": answer.text, "reasoning_content": answer.reasoning}
 
 
 def _system_messages(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
 
 
-def _typed_lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
-    while True:
-        try:
-            if line := input("\n>>> " if interactive else "").strip():
-                yield line
-        except KeyboardInterrupt:
-            note("\nCtrl-D or /exit leaves.")
-        except EOFError:
-            click.echo(err=True, nl=interactive)
-            return
+def _read_stdin() -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
-def _print_answer(
-    client: "Client", prompt: "Prompt", parameters: dict[str, Any], pieces: list[str]
-) -> None:
-    """Streams the answer to standard output.
+def _stdin_has_text() -> bool:
+    """Whether standard input is meant for this command, although it was given a prompt too.
 
-    Each piece of text is also appended to `pieces`, so that the caller keeps a partial answer after
-    Ctrl-C.
+    A program that runs this command may leave it a pipe that is never written or closed.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    on_terminal, response = sys.stdout.isatty(), None
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
     try:
-        with contextlib.closing(client.stream(prompt, **parameters)) as chunks:
-            for chunk in chunks:
-                pieces.append(chunk.text)
-                shown = _TERMINAL_CONTROLS.sub("", chunk.text) if on_terminal else chunk.text
-                print(shown, end="", flush=True)
-                response = chunk.response
-    finally:
-        if pieces:
-            print(flush=True)
-    if response and response.dropped_messages:
+        descriptor = sys.stdin.fileno()
+    except io.UnsupportedOperation:  # it is in memory
+        return True
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        # A file that is partly read belongs to a loop in the shell: while read ...; done < FILE
+        return os.lseek(descriptor, 0, os.SEEK_CUR) == 0
+    if select.select([descriptor], [], [], _QUIET_SECONDS)[0]:
+        return True
+    note("[Waiting for standard input. To skip it, add </dev/null.]")
+    if select.select([descriptor], [], [], _PIPE_SECONDS - _QUIET_SECONDS)[0]:
+        return True
+    note(
+        f"[Nothing came in {_PIPE_SECONDS} s, so it is left out. To wait, add - after the prompt.]"
+    )
+    return False
+
+
+@dataclass
+class _Answer:
+    """An answer as far as it has come, which is what remains of it after Ctrl-C."""
+
+    text: str = ""
+    reasoning: str = ""
+    response: "Response | None" = None
+
+    def stream(self, client: "Client", prompt: "Prompt", parameters: dict[str, Any]) -> None:
+        """Prints the text to standard output, and any reasoning, dimmed, to standard error."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        on_terminal, started, thinking = sys.stdout.isatty(), False, False
+        try:
+            with contextlib.closing(client.stream(prompt, **parameters)) as chunks:
+                for chunk in chunks:
+                    started = True
+                    if chunk.reasoning_content:
+                        if not thinking:
+                            note("[Thinking]")
+                        thinking = True
+                        self.reasoning += chunk.reasoning_content
+                        click.secho(
+                            printable(chunk.reasoning_content), err=True, nl=False, dim=True
+                        )
+                    if chunk.text and thinking:
+                        thinking = False
+                        note("\n[Answer]")
+                    self.text += chunk.text
+                    print(printable(chunk.text) if on_terminal else chunk.text, end="", flush=True)
+                    self.response = chunk.response
+        finally:
+            if thinking:
+                note("")
+            elif started:
+                print(flush=True)
+        if self.response:
+            _note_limits(self.response)
+
+
+def _note_limits(response: "Response") -> None:
+    if response.dropped_messages:
         note(f"[The oldest {response.dropped_messages} messages no longer fit, and were left out.]")
-    if response and response.finish_reason == "length":
+    if response.finish_reason == "length":
         note(f"[Stopped at the limit of {response.generated_tokens} new tokens.]")

@@ -6,7 +6,9 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +16,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shoal_launcher.commands.addresses import grpc_address_behind
 from shoal_proto.parameters import NAMED_PARAMETERS, NamedParameter
 
 if TYPE_CHECKING:
     from shoal import Client
 
+_ON_OR_OFF = ("thinking",)  # the switches for which off differs from unset
+
 Callback = Callable[..., None]
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 api_key_option = click.option(
     "--api-key", envvar="SHOAL_API_KEY", show_envvar=True, help="The server's API key."
@@ -43,10 +49,14 @@ class Remote:
     @contextmanager
     def connect(self) -> Iterator["Client"]:
         """Yields a client. A ShoalError in the block ends the command with a one-line message."""
-        from shoal import AuthenticationError, Client, ShoalError
+        from shoal import AuthenticationError, Client, ShoalError, UnavailableError
 
+        address, tls = self.server or os.environ.get("SHOAL_SERVER"), self.tls_ca or self.tls
+        if address and address.startswith(("http://", "https://")):
+            tls = tls or address.startswith("https://")
+            address = grpc_address_behind(address, self.tls_ca) or address
         try:
-            client = Client(self.server, api_key=self.api_key, tls=self.tls_ca or self.tls)
+            client = Client(address, api_key=self.api_key, tls=tls)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         try:
@@ -55,7 +65,18 @@ class Remote:
         except AuthenticationError as error:
             raise click.ClickException(f"{error}. Pass --api-key or set SHOAL_API_KEY") from None
         except ShoalError as error:
-            raise click.ClickException(str(error)) from None
+            advice = (
+                self._if_http_port(client.address) if isinstance(error, UnavailableError) else None
+            )
+            raise click.ClickException(advice or str(error)) from None
+
+    def _if_http_port(self, address: str) -> str | None:
+        """What to tell a user who gave the server's HTTP port for its gRPC port."""
+        scheme = "https" if self.tls or self.tls_ca else "http"
+        right = grpc_address_behind(f"{scheme}://{address}", self.tls_ca)
+        if right in (None, address):
+            return None
+        return f"{address} is the server's HTTP port. Pass its gRPC port: --server {right}"
 
 
 def remote_options(command: Callback) -> Callback:
@@ -64,7 +85,8 @@ def remote_options(command: Callback) -> Callback:
     @click.option(
         "--server",
         metavar="HOST:PORT",
-        help="The server's gRPC address.  [env var: SHOAL_SERVER; default: 127.0.0.1:3001]",
+        help="The server's gRPC address, or its URL.  "
+        "[env var: SHOAL_SERVER; default: 127.0.0.1:3001]",
     )
     @api_key_option
     @click.option(
@@ -124,6 +146,11 @@ def _generation_flags(max_new_tokens: int | None) -> dict[str, dict[str, Any]]:
         },
         "regex": {"help": "Answer in text that matches this."},
         "adapter_id": {"help": "Use this LoRA adapter."},
+        "reasoning_effort": {
+            "metavar": "EFFORT",
+            "help": "How much a reasoning model reasons: low, medium or high. Implies a chat.",
+        },
+        "thinking": {"default": None, "help": "Switch reasoning on or off. Implies a chat."},
     }
 
 
@@ -142,7 +169,7 @@ def generation_options(max_new_tokens: int | None) -> Callable[[Callback], Callb
             parameters = {
                 name: value
                 for name, value in values.items()
-                if value is not None and value is not False and value != ()
+                if value not in (None, ()) and (value is not False or name in _ON_OR_OFF)
             }
             for name, value in parameters.items():
                 if isinstance(value, float) and not math.isfinite(value):
@@ -151,7 +178,8 @@ def generation_options(max_new_tokens: int | None) -> Callable[[Callback], Callb
 
         decorated: Callback = gather
         for name, attributes in reversed(flags.items()):
-            decorated = click.option(_flag(name), **attributes)(decorated)
+            negation = f"/--no-{name}" if name in _ON_OR_OFF else ""
+            decorated = click.option(_flag(name) + negation, **attributes)(decorated)
         return decorated
 
     return decorate
@@ -161,6 +189,16 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def asks_for_reasoning(parameters: Mapping[str, Any]) -> bool:
+    """Whether a flag about reasoning is set. Those act through the chat template."""
+    return "reasoning_effort" in parameters or "thinking" in parameters
+
+
+def printable(text: str) -> str:
+    """The text without the control characters that could command a terminal."""
+    return _TERMINAL_CONTROLS.sub("", text)
+
+
 def note(text: str) -> None:
     """Prints a remark to standard error, because standard output carries only answers."""
-    click.secho(text, err=True, dim=True)
+    click.secho(printable(text), err=True, dim=True)

@@ -13,7 +13,7 @@ from shoal_launcher.processes.child import Child, ChildEvent, shoal_command
 
 FREE_LOOPBACK_PORTS = ("--hostname", "127.0.0.1", "--port", "0", "--grpc-port", "0")
 # Not inherited, because the caller connects to the private server with no key and no TLS.
-_PUBLIC_SERVER_VARIABLES = ("API_KEY", "SHOAL_TLS_CERT", "SHOAL_TLS_KEY")
+PUBLIC_SERVER_VARIABLES = ("API_KEY", "SHOAL_TLS_CERT", "SHOAL_TLS_KEY")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def local_server(arguments: Sequence[str]) -> Iterator[Addresses]:
     Raises LaunchError if it cannot start. It stops when the block ends or this process dies.
     """
     command = [*shoal_command(), "serve", "-g", "0", *arguments, *FREE_LOOPBACK_PORTS]
-    environ = {k: v for k, v in os.environ.items() if k not in _PUBLIC_SERVER_VARIABLES}
+    environ = {k: v for k, v in os.environ.items() if k not in PUBLIC_SERVER_VARIABLES}
     events: SimpleQueue[ChildEvent] = SimpleQueue()
     server = Child(command, {"LOG_LEVEL": "warning", **environ}, events, stdout=sys.__stderr__)
     try:

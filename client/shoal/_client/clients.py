@@ -19,11 +19,22 @@ from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
+from shoal._client.many import GenerateMany
 from shoal._connection import BaseClient
 from shoal._errors import InvalidRequestError, ShoalError, UnavailableError
-from shoal._requests import Parameters, Prompt, Request, check_parameters, to_wire
-from shoal._responses import Chunk, Response, ServerInfo, to_chunk, to_info, to_response
-from shoal._window import InOrder, Item, Outcome, Window
+from shoal._requests import Parameters, Prompt, Request, to_wire
+from shoal._responses import (
+    Chunk,
+    Response,
+    ServerInfo,
+    json_format,
+    parsed_as,
+    to_choices,
+    to_chunk,
+    to_info,
+    to_response,
+)
+from shoal._window import Item, Outcome, Window, WireRequest
 from shoal_proto import generation_pb2 as pb
 from shoal_proto.generation_pb2_grpc import GenerationStub
 
@@ -37,28 +48,35 @@ class Client(BaseClient):
     _channel: grpc.Channel | None = None
     _channel_lock = threading.Lock()
 
-    def generate(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> Response:
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Response:
         """Continues a text or token ids, or answers a list of messages."""
         request = to_wire(prompt, parameters)
         with self._translating_errors():
-            return to_response(self._stub.Generate(request, **self._call_options))
+            message = self._stub.Generate(request, **self._call_options(timeout))
+        return to_response(message, json_format(parameters))
 
     def chat(
-        self, messages: Sequence[Mapping[str, Any]], **parameters: Unpack[Parameters]
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        timeout: float | None = None,
+        **parameters: Unpack[Parameters],
     ) -> Response:
         """Answers a conversation, through the model's chat template."""
-        return self.generate(_conversation(messages), **parameters)
+        return self.generate(_conversation(messages), timeout=timeout, **parameters)
 
     def stream(
-        self, prompt: Prompt, **parameters: Unpack[Parameters]
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
     ) -> Generator[Chunk, None, None]:
         """Like `generate`, but yields each token. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(to_wire(prompt, parameters), **self._call_options)
-        chunk = None
+        call = self._stub.GenerateStream(to_wire(prompt, parameters), **self._call_options(timeout))
+        chunk, form = None, json_format(parameters)
         try:
             with self._translating_errors():
                 for message in call:
-                    yield (chunk := to_chunk(message))
+                    yield (chunk := to_chunk(message, form))
         finally:
             call.cancel()
         if chunk is None or chunk.response is None:
@@ -70,6 +88,7 @@ class Client(BaseClient):
         prompts: Iterable[Prompt | Request],
         *,
         return_errors: Literal[False] = False,
+        timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> Generator[Response, None, None]: ...
 
@@ -79,6 +98,7 @@ class Client(BaseClient):
         prompts: Iterable[Prompt | Request],
         *,
         return_errors: bool,
+        timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> Generator[Response | ShoalError, None, None]: ...
 
@@ -87,6 +107,7 @@ class Client(BaseClient):
         prompts: Iterable[Prompt | Request],
         *,
         return_errors: bool = False,
+        timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> Generator[Response | ShoalError, None, None]:
         """Yields an answer for each prompt, in order, sending as many at once as the server takes.
@@ -95,14 +116,14 @@ class Client(BaseClient):
         With `return_errors`, that error is yielded instead of an answer. Any other error, such as
         an unreachable server, always raises. Closing the generator cancels the open requests.
         """
-        many = _GenerateMany(prompts, parameters, return_errors)
-        with closing(self._as_completed(map(many.item, prompts))) as outcomes:
+        many = GenerateMany(prompts, parameters, return_errors)
+        with closing(self._as_completed(map(many.item, prompts), timeout)) as outcomes:
             for index, outcome in outcomes:
                 yield from many.results(index, outcome)
 
-    def info(self) -> ServerInfo:
+    def info(self, *, timeout: float | None = None) -> ServerInfo:
         with self._translating_errors():
-            return to_info(self._stub.Info(pb.InfoRequest(), **self._call_options))
+            return to_info(self._stub.Info(pb.InfoRequest(), **self._call_options(timeout)))
 
     def close(self) -> None:
         """Cancels the calls that are open."""
@@ -121,15 +142,19 @@ class Client(BaseClient):
             self._channel = self._channel or self._open_channel(grpc)
         return GenerationStub(self._channel)
 
-    def _as_completed(self, items: Iterator[Item]) -> Generator[tuple[int, Outcome], None, None]:
+    def _as_completed(
+        self, items: Iterator[Item], timeout: float | None = None
+    ) -> Generator[tuple[int, Outcome], None, None]:
         """Sends the items, and yields each one's index and outcome in the order they finish."""
-        window = _window_for(self.info())
-        calls: dict[int, grpc.Future[pb.GenerateResponse]] = {}
+        window = _window_for(self.info(timeout=timeout))
+        calls: dict[int, grpc.Future[Any]] = {}
         answered: SimpleQueue[int] = SimpleQueue()
         try:
             while not window.done:
                 for index, request in window.sendable(monotonic()):
-                    calls[index] = self._stub.Generate.future(request, **self._call_options)
+                    calls[index] = self._method_for(request).future(
+                        request, **self._call_options(timeout)
+                    )
                     calls[index].add_done_callback(partial(_queue_index, answered, index))
                 if window.wants_item and answered.empty():
                     window.add(next(items, None))
@@ -142,10 +167,15 @@ class Client(BaseClient):
             for call in calls.values():
                 call.cancel()
 
-    def _outcome(self, call: "grpc.Future[pb.GenerateResponse]") -> Outcome:
+    def _method_for(self, request: WireRequest) -> Any:
+        is_body = isinstance(request, pb.OpenAIRequest)
+        return self._stub.GenerateOpenAI if is_body else self._stub.Generate
+
+    def _outcome(self, call: "grpc.Future[Any]") -> Outcome:
         try:
             with self._translating_errors():
-                return to_response(call.result())
+                reply = call.result()
+            return to_choices(reply) if isinstance(reply, pb.OpenAIResponse) else to_response(reply)
         except ShoalError as error:
             return error
 
@@ -155,26 +185,33 @@ class AsyncClient(BaseClient):
 
     _channel: grpc.aio.Channel | None = None
 
-    async def generate(self, prompt: Prompt, **parameters: Unpack[Parameters]) -> Response:
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Response:
         """Continues a text or token ids, or answers a list of messages."""
-        return await self._generate(to_wire(prompt, parameters))
+        response = await self._generate(to_wire(prompt, parameters), timeout)
+        return parsed_as(response, json_format(parameters))
 
     async def chat(
-        self, messages: Sequence[Mapping[str, Any]], **parameters: Unpack[Parameters]
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        timeout: float | None = None,
+        **parameters: Unpack[Parameters],
     ) -> Response:
         """Answers a conversation, through the model's chat template."""
-        return await self.generate(_conversation(messages), **parameters)
+        return await self.generate(_conversation(messages), timeout=timeout, **parameters)
 
     async def stream(
-        self, prompt: Prompt, **parameters: Unpack[Parameters]
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
     ) -> AsyncGenerator[Chunk, None]:
         """Like `generate`, but yields each token. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(to_wire(prompt, parameters), **self._call_options)
-        chunk = None
+        call = self._stub.GenerateStream(to_wire(prompt, parameters), **self._call_options(timeout))
+        chunk, form = None, json_format(parameters)
         try:
             with self._translating_errors():
                 async for message in call:
-                    yield (chunk := to_chunk(message))
+                    yield (chunk := to_chunk(message, form))
         finally:
             call.cancel()
         if chunk is None or chunk.response is None:
@@ -186,6 +223,7 @@ class AsyncClient(BaseClient):
         prompts: Iterable[Prompt | Request] | AsyncIterable[Prompt | Request],
         *,
         return_errors: Literal[False] = False,
+        timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> AsyncGenerator[Response, None]: ...
 
@@ -195,6 +233,7 @@ class AsyncClient(BaseClient):
         prompts: Iterable[Prompt | Request] | AsyncIterable[Prompt | Request],
         *,
         return_errors: bool,
+        timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> AsyncGenerator[Response | ShoalError, None]: ...
 
@@ -203,18 +242,19 @@ class AsyncClient(BaseClient):
         prompts: Iterable[Prompt | Request] | AsyncIterable[Prompt | Request],
         *,
         return_errors: bool = False,
+        timeout: float | None = None,
         **parameters: Unpack[Parameters],
     ) -> AsyncGenerator[Response | ShoalError, None]:
         """Like `Client.generate_many`. The prompts may also come from an async iterable."""
-        many = _GenerateMany(prompts, parameters, return_errors)
-        async with aclosing(self._as_completed(many.items(prompts))) as outcomes:
+        many = GenerateMany(prompts, parameters, return_errors)
+        async with aclosing(self._as_completed(many.items(prompts), timeout)) as outcomes:
             async for index, outcome in outcomes:
                 for result in many.results(index, outcome):
                     yield result
 
-    async def info(self) -> ServerInfo:
+    async def info(self, *, timeout: float | None = None) -> ServerInfo:
         with self._translating_errors():
-            return to_info(await self._stub.Info(pb.InfoRequest(), **self._call_options))
+            return to_info(await self._stub.Info(pb.InfoRequest(), **self._call_options(timeout)))
 
     async def close(self) -> None:
         """Cancels the calls that are open."""
@@ -244,14 +284,14 @@ class AsyncClient(BaseClient):
                 raise UnavailableError("the client was closed") from None
             raise
 
-    async def _generate(self, request: pb.GenerateRequest) -> Response:
+    async def _generate(self, request: WireRequest, timeout: float | None) -> Response:
         with self._translating_errors():
-            return to_response(await self._stub.Generate(request, **self._call_options))
+            return to_response(await self._stub.Generate(request, **self._call_options(timeout)))
 
     async def _as_completed(
-        self, items: AsyncGenerator[Item, None]
+        self, items: AsyncGenerator[Item, None], timeout: float | None
     ) -> AsyncGenerator[tuple[int, Outcome], None]:
-        window = _window_for(await self.info())
+        window = _window_for(await self.info(timeout=timeout))
         calls: dict[asyncio.Future[Any], int] = {}
         # The next item is awaited in a task, so that a slow iterable does not delay the answers.
         next_item: asyncio.Future[Any] | None = None
@@ -262,7 +302,7 @@ class AsyncClient(BaseClient):
                     next_item = asyncio.ensure_future(anext(items, None))
                     next_item.add_done_callback(ready.put_nowait)
                 for index, request in window.sendable(monotonic()):
-                    calls[call := asyncio.create_task(self._outcome(request))] = index
+                    calls[call := asyncio.create_task(self._outcome(request, timeout))] = index
                     call.add_done_callback(ready.put_nowait)
                 try:
                     async with asyncio.timeout(window.seconds_to_wait(monotonic())):
@@ -280,47 +320,11 @@ class AsyncClient(BaseClient):
             for task in filter(None, (*calls, next_item)):
                 task.cancel()
 
-    async def _outcome(self, request: pb.GenerateRequest) -> Outcome:
+    async def _outcome(self, request: WireRequest, timeout: float | None) -> Outcome:
         try:
-            return await self._generate(request)
+            return await self._generate(request, timeout)
         except ShoalError as error:
             return error
-
-
-class _GenerateMany:
-    """Turns the arguments of `generate_many` into items, and outcomes into ordered results."""
-
-    def __init__(self, prompts: object, parameters: Parameters, return_errors: bool) -> None:
-        if isinstance(prompts, str):
-            raise InvalidRequestError("generate_many takes many prompts: put this one in a list")
-        self._shared = check_parameters(parameters)
-        self._return_errors = return_errors
-        self._order: InOrder[Outcome] = InOrder()
-
-    def item(self, prompt: Prompt | Request) -> Item:
-        request = prompt if isinstance(prompt, Request) else Request(prompt)
-        try:
-            return to_wire(request.prompt, self._shared | check_parameters(request.parameters))
-        except InvalidRequestError as error:
-            return error
-
-    async def items(
-        self, prompts: Iterable[Prompt | Request] | AsyncIterable[Prompt | Request]
-    ) -> AsyncGenerator[Item, None]:
-        if isinstance(prompts, AsyncIterable):
-            async for prompt in prompts:
-                yield self.item(prompt)
-        else:
-            for prompt in prompts:
-                yield self.item(prompt)
-
-    def results(self, index: int, outcome: Outcome) -> Iterator[Outcome]:
-        self._order.held[index] = outcome
-        for result in self._order.release():
-            if isinstance(result, ShoalError) and not self._return_errors:
-                result.add_note(f"This is the item at index {self._order.next - 1}.")
-                raise result
-            yield result
 
 
 def _window_for(info: ServerInfo) -> Window:

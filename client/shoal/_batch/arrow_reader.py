@@ -1,0 +1,60 @@
+"""Reads Parquet and Arrow files a few rows at a time. It needs the `tables` extra."""
+
+import mmap
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shoal._batch import BatchError
+from shoal._batch.cells import distinct_titles
+from shoal._batch.source import Record
+
+_ROWS_AT_ONCE = 256
+_READ_BYTES = 2**16
+
+
+def read_columnar(file: BinaryIO, form: str, types: dict[str, Any]) -> Iterator[Record]:
+    """`form` is "parquet" or "arrow". Each column's Arrow type is put in `types`, by its title."""
+    number = 0
+    try:
+        for batch in _parquet_batches(file) if form == "parquet" else _arrow_batches(file):
+            titles = distinct_titles(batch.schema.names)
+            types.update(zip(titles, batch.schema.types, strict=True))
+            for values in zip(*map(_python_values, batch.columns), strict=True):
+                number += 1
+                yield Record(number, dict(zip(titles, values, strict=True)))
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise BatchError(f"the input cannot be read as {form.title()}: {error}") from None
+
+
+def _parquet_batches(file: BinaryIO) -> Iterator[Any]:
+    # Without these two options, a whole row group is read into memory at once.
+    with pq.ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False) as table:
+        yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+
+
+def _arrow_batches(file: BinaryIO) -> Iterator[Any]:
+    """Reads the file format (Feather) or the stream format, which `datasets` saves.
+
+    One record batch may hold the whole table, so the file is mapped, and its pages are given back
+    as the rows go by.
+    """
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if mapped[:6] == b"ARROW1":
+        reader = pa.ipc.open_file(pa.py_buffer(mapped))
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(pa.py_buffer(mapped))
+    for batch in batches:
+        for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
+            yield batch.slice(start, _ROWS_AT_ONCE)
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def _python_values(column: Any) -> list[Any]:
+    if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
+        # Python's datetime stops at microseconds.
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
+    return list(column.to_pylist())

@@ -1,0 +1,144 @@
+"""`--export`: joins each row's cells and its answer in one table.
+
+The rows are read twice, first to learn the columns and their types, and then to write them. The
+file is written under another name and then renamed, so it is never seen half done.
+"""
+
+import json
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from shoal._batch import BatchError, require_tables_extra
+from shoal._batch.cells import field_name
+from shoal._batch.job import BatchJob
+from shoal._batch.results import RowResult
+from shoal._batch.row_table import MAX_COLUMNS, InputRows
+from shoal._batch.rows import Row
+from shoal._batch.table_writers import XLSX_MAX_ROWS, Column, write_csv, write_parquet, write_xlsx
+from shoal._responses import json_format
+
+# For each suffix, the writer and the package that it needs.
+FORMATS = {
+    ".csv": (write_csv, None),
+    ".xlsx": (write_xlsx, "openpyxl"),
+    ".parquet": (write_parquet, "pyarrow"),
+}
+_USUAL_FIELDS = {
+    "generated_text": str,
+    "finish_reason": str,
+    "prompt_tokens": int,
+    "generated_tokens": int,
+    "seed": int,
+    "error": str,
+}
+_FIELDS_IF_ANY = (
+    *("cut", "reasoning_content", "reasoning_tokens"),
+    *("tool_calls", "choices", "tokens", "prefill"),
+)
+
+# Where a column's values come from ("input", "property" or "result"), and its name there.
+_Key = tuple[str, str]
+
+
+def check_export(path: Path, rows: InputRows) -> None:
+    """Raises now, before any work is done, if the export could not be written."""
+    suffix = path.suffix.lower()
+    if package := FORMATS[suffix][1]:
+        require_tables_extra(package, f"exporting to {suffix}")
+    if len(rows.columns) > MAX_COLUMNS:
+        raise BatchError(f"the input has over {MAX_COLUMNS:,} columns, too many to export")
+    if suffix == ".xlsx" and rows.count >= XLSX_MAX_ROWS:
+        raise BatchError(
+            f"the input has {rows.count:,} rows, and a sheet holds {XLSX_MAX_ROWS - 1:,} under "
+            "its header: export to .csv or .parquet"
+        )
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise BatchError(f"cannot write {path}: {error.strerror}") from None
+
+
+def export(job: BatchJob, rows: InputRows, path: Path) -> list[str]:
+    """Writes the table of a complete job. Returns notes for the user."""
+    columns = _columns(job, rows)
+    table = ([values.get(key) for key in columns] for values in _joined(job))
+    write, _ = FORMATS[path.suffix.lower()]
+    path = path.resolve()
+    # A fixed name, so that the next run replaces what a killed one left.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            if path.exists():
+                os.fchmod(file.fileno(), path.stat().st_mode)
+            notes = write(file, list(columns.values()), table)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise BatchError(
+            f"cannot write {path}: {error.strerror or error}. The answers are safe: "
+            "run the same command again to export them"
+        ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    return notes
+
+
+def _joined(job: BatchJob) -> Iterator[dict[_Key, object]]:
+    for row, (_, result) in zip(job.rows, job.results(), strict=True):
+        parts = {"input": row.cells, "property": _properties(job, row, result), "result": result}
+        yield {(source, name): part[name] for source, part in parts.items() for name in part}
+
+
+def _properties(job: BatchJob, row: Row, result: RowResult) -> Mapping[str, object]:
+    """The answer's JSON object, if one was asked for. An OpenAI body has many ways to ask."""
+    if row.body is not None or json_format(job.settings.parameters_for(row)):
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(result.get("generated_text", "")), dict):
+                return value
+    return {}
+
+
+def _columns(job: BatchJob, rows: InputRows) -> dict[_Key, Column]:
+    """The input's columns, then the answers' JSON properties, then the results' fields."""
+    types: dict[_Key, set[type]] = defaultdict(set)
+    types |= {("input", title): set() for title in rows.columns}
+    types |= {("property", name): set() for name in _declared_properties(job)}
+    types |= {("result", name): {kind} for name, kind in _USUAL_FIELDS.items()}
+    for values in _joined(job):
+        for key, value in values.items():
+            if value is not None:
+                types[key].add(Column.type_of(value))
+        if len(types) > MAX_COLUMNS:
+            raise BatchError(
+                f"the answers have too many different properties: a table holds {MAX_COLUMNS:,} "
+                "columns. The answers are safe in the output"
+            )
+    keys = [key for source in ("input", "property") for key in types if key[0] == source]
+    keys += [
+        key for name in (*_USUAL_FIELDS, *_FIELDS_IF_ANY) if (key := ("result", name)) in types
+    ]
+
+    columns, taken = {}, set()
+    for source, name in keys:
+        title = name
+        while source != "input" and field_name(title) in taken:
+            title = f"answer_{title}"
+        taken.add(field_name(title))
+        declared = rows.arrow_types.get(name) if source == "input" else None
+        columns[source, name] = Column(title, frozenset(types[source, name]), declared)
+    return columns
+
+
+def _declared_properties(job: BatchJob) -> list[str]:
+    """Those of --json-schema, which get a column each even if no answer has them."""
+    schema: Any = job.settings.parameters.get("json_schema")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return list(properties) if isinstance(properties, dict) else []

@@ -1,0 +1,1 @@
+"""The clients, and `serve`, which starts a server for one."""

@@ -1,0 +1,33 @@
+"""Asks a server's HTTP port for its gRPC port, so that either address leads a user to it."""
+
+import json
+from pathlib import Path
+from urllib.parse import urlsplit
+
+_TIMEOUT_SECONDS = 3
+_MAX_INFO_BYTES = 2**20
+
+
+def grpc_address_behind(url: str, tls_ca: Path | None) -> str | None:
+    """HOST:PORT, or None if no Shoal server answers at the URL. No API key is sent."""
+    import http.client
+    import ssl
+
+    try:
+        parts = urlsplit(url)
+        host = parts.hostname or ""
+        if parts.scheme == "https":
+            context = ssl.create_default_context(cafile=tls_ca)
+            connection: http.client.HTTPConnection = http.client.HTTPSConnection(
+                parts.netloc, timeout=_TIMEOUT_SECONDS, context=context
+            )
+        else:
+            connection = http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)
+        try:
+            connection.request("GET", "/info")
+            port = int(json.loads(connection.getresponse().read(_MAX_INFO_BYTES))["grpc_port"])
+        finally:
+            connection.close()
+    except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+        return None
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

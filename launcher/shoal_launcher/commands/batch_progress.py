@@ -1,0 +1,100 @@
+"""What `shoal batch` shows while a job runs, and when it ends."""
+
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING
+
+import click
+
+from shoal_launcher.commands.client_options import note, printable
+
+if TYPE_CHECKING:
+    from shoal import Client
+    from shoal._batch.job import BatchJob
+
+_LOG_SECONDS = 30
+
+
+def run_with_progress(job: "BatchJob", client: "Client") -> None:
+    """Runs the job, with a progress bar on a terminal and periodic progress lines elsewhere."""
+    from rich import progress
+    from rich.console import Console
+
+    console, total = Console(stderr=True), job.rows.count
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=console,
+        refresh_per_second=2,
+        speed_estimate_period=120,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", total=total, completed=job.tally.rows)
+    meter = _SpeedMeter(job)
+    logged = meter.started
+
+    def on_progress() -> None:
+        nonlocal logged
+        bar.update(task, completed=job.tally.rows, description=meter.rates())
+        if bar.disable and monotonic() > logged + _LOG_SECONDS:
+            logged = monotonic()
+            left = meter.seconds_for(total - job.tally.rows)
+            note(f"{job.tally.rows:,} of {total:,} rows, {meter.rates()}, {left:,.0f} s left")
+
+    try:
+        with bar:
+            job.run(client, on_progress)
+    finally:
+        if job.tally.rows and not job.complete:
+            done = f"{job.tally.rows:,} of {total:,} rows are saved"
+            click.echo(f"{done}. Run the same command again to finish.", err=True)
+    if meter.rows:
+        note(f"Ran {meter.rows:,} rows in {monotonic() - meter.started:,.1f} s: {meter.rates()}.")
+
+
+class _SpeedMeter:
+    """Measures the speed of this run, leaving out the rows that earlier runs finished."""
+
+    def __init__(self, job: "BatchJob") -> None:
+        self._job = job
+        self._rows_before, self._tokens_before = job.tally.rows, job.tally.generated_tokens
+        self.started = monotonic()
+
+    @property
+    def rows(self) -> int:
+        return self._job.tally.rows - self._rows_before
+
+    def seconds_for(self, rows: int) -> float:
+        return rows * (monotonic() - self.started) / max(self.rows, 1)
+
+    def rates(self) -> str:
+        seconds = monotonic() - self.started
+        tokens = self._job.tally.generated_tokens - self._tokens_before
+        return f"{self.rows / seconds:,.1f} rows/s, {tokens / seconds:,.0f} tokens/s"
+
+
+def summarise(job: "BatchJob", output: Path) -> None:
+    """Says how a complete job went, and how to redo what went wrong."""
+    tally = job.tally
+    cut = f"{tally.cut:,} cut short, " if tally.cut else ""
+    click.echo(
+        f"{output}: {tally.rows - tally.to_redo:,} answered, {tally.failed:,} failed, {cut}"
+        f"{tally.generated_tokens:,} tokens generated.",
+        err=True,
+    )
+    if tally.at_limit:
+        note(f"{tally.at_limit:,} of the answers stopped at their limit of new tokens.")
+    if tally.first_error:
+        click.echo(f"One failure: {printable(tally.first_error)}", err=True)
+        note("To redo the failed rows, mend them or change the limits, and add --retry-failed.")
+    if tally.cut:
+        click.echo(
+            "The rows that were cut short stopped in the middle of their JSON, tool call, regex or "
+            "reasoning. To redo them, add --retry-failed and raise --max-new-tokens, or the row's "
+            "own limit if it has one.",
+            err=True,
+        )

@@ -1,0 +1,95 @@
+"""What `shoal generate` and `shoal chat` read, and what they show."""
+
+import os
+import sys
+import threading
+
+import pytest
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
+
+from shoal_launcher.commands import client
+from shoal_launcher.commands.client import chat, generate
+from shoal_launcher.commands.typed_turns import key_bindings
+from tests.client.test_commands import run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sent"),
+    [
+        (["--chat", "Why?"], "user:text\n\nWhy?"),
+        (["So"], "text\n\nSo"),
+        (["So", "-"], "text\n\nSo"),
+    ],
+)
+def test_piped_text_goes_before_the_prompt(stand_in, arguments, sent):
+    assert run(generate, stand_in, *arguments, stdin="text\n").exit_code == 0
+    assert stand_in.prompts == [sent]
+
+
+def test_a_pipe_is_waited_for_but_not_for_ever(monkeypatch, capsys):
+    monkeypatch.setattr(client, "_QUIET_SECONDS", 0.01)
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "wb", buffering=0) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        with monkeypatch.context() as patch:
+            patch.setattr(client, "_PIPE_SECONDS", 0.02)
+            assert not client._stdin_has_text()
+        assert "it is left out" in capsys.readouterr().err
+        threading.Timer(0.1, pipe.write, [b"late"]).start()
+        assert client._stdin_has_text()
+
+
+def test_the_file_of_a_shell_loop_is_left_alone(monkeypatch, tmp_path):
+    (path := tmp_path / "lines").write_text("a\nb\n")
+    with path.open("rb", buffering=0) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert client._stdin_has_text()
+        stdin.readline()
+        assert not client._stdin_has_text()
+
+
+def test_a_blank_continuation_points_to_chat(stand_in):
+    assert "--chat" not in run(generate, stand_in, "Why?").stderr
+    stand_in.after = lambda _, response: setattr(response, "text", "\n")
+    assert "add --chat" in run(generate, stand_in, "Why?").stderr
+    assert "--chat" not in run(generate, stand_in, "--chat", "Why?").stderr
+
+
+def test_reasoning_is_shown_apart_and_kept_in_the_history(stand_in):
+    stand_in.after = lambda _, response: setattr(response, "reasoning_content", "Hm.")
+    result = run(chat, stand_in, "--no-thinking", stdin="a\nb\n")
+    assert result.stdout.startswith("USER:A\n") and "Hm." not in result.stdout
+    assert "[Thinking]\nHm.\n[Answer]" in result.stderr
+    sent = stand_in.requests[1].chat
+    assert (sent.messages[1].reasoning_content, sent.HasField("thinking")) == ("Hm.", True)
+
+
+def test_the_system_message_can_change_in_a_chat(stand_in):
+    run(
+        chat,
+        stand_in,
+        "--system",
+        "s",
+        stdin="/system Be brief\na\n/clear\nb\n/clear\n/system\nc\n",
+    )
+    assert stand_in.prompts == ["system:Be brief user:a", "system:Be brief user:b", "user:c"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "turn"),
+    [
+        ("\x1b[200~a\r\n\r\n/b\x1b[201~\r", "a\n\n/b"),  # a paste that the terminal marks
+        ("a\r\rb\r", "a\n\nb"),  # and one that it does not
+        ("a\x1b\r/b\r", "a\n/b"),
+        ("a\\\r/b\r", "a\n/b"),
+        ("a\r/exit\r", "a"),
+    ],
+)
+def test_several_lines_make_one_turn(keys, turn):
+    with create_pipe_input() as keyboard:
+        keyboard.send_text(keys)
+        options = {"multiline": True, "key_bindings": key_bindings()}
+        session = PromptSession(input=keyboard, output=DummyOutput(), **options)
+        assert session.prompt(in_thread=True) == turn

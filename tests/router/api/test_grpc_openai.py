@@ -1,0 +1,166 @@
+"""GenerateOpenAI answers a body as its route does, and `shoal batch` sends OpenAI lines to it."""
+
+import asyncio
+import json
+
+import grpc
+import pytest
+from click.testing import CliRunner
+
+from shoal._requests import to_wire
+from shoal_launcher.cli import shoal
+from shoal_proto import generation_pb2 as pb
+from tests.loops import on_loop
+from tests.router.api.support import HELLO, router
+from tests.router.pretend_shard import PretendShard
+from tests.router.support import until
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+SAMPLED = {"temperature": 0.5, "seed": 3, "max_tokens": 12}
+BODIES = [
+    (CHAT, {"messages": HELLO, "top_k": -1, "reasoning_effort": "low", "unknown": 1}),
+    (CHAT, {"messages": HELLO, "n": 3, "seed": -7, "logprobs": True, "top_logprobs": 2}),
+    (CHAT, {"messages": HELLO, "guided_choice": ["calm", "rough"], "max_completion_tokens": 9}),
+    (CHAT, {"messages": [{"role": "assistant", "content": None}, *HELLO], "stop": ""}),
+    (COMPLETIONS, {"prompt": ["a", "bc"], "n": 2, "echo": True, "logprobs": 1}),
+    (COMPLETIONS, {"prompt": [[70], [71, 72]], "best_of": 2}),
+    (COMPLETIONS, {"prompt": "a", "logit_bias": [0, 0, -100], "repeat_penalty": 1.5}),
+]
+
+
+async def run(*arguments):
+    """Runs a command on another thread, since the router shares this one."""
+    return await asyncio.to_thread(CliRunner().invoke, shoal, list(map(str, arguments)))
+
+
+async def batch(served, folder, bodies, *flags):
+    source, output = folder / "in.jsonl", folder / "out.jsonl"
+    source.write_text("\n".join(json.dumps({"url": url, "body": body}) for url, body in bodies))
+    await run("batch", source, "-o", output, "--server", served.grpc_address, *flags)
+    return [json.loads(line) for line in output.read_text().splitlines()]
+
+
+def sent_to_the_shard(served):
+    """Forgets them too. Rows are left out, since they depend on the order of arrival."""
+    for sequence in (sequences := served.shard.sequences):
+        sequence.ClearField("row")
+    described = sorted(each.SerializeToString(deterministic=True) for each in sequences)
+    sequences.clear()
+    return described
+
+
+@on_loop
+async def test_a_batch_row_means_what_its_body_means_to_the_route(tmp_path):
+    bodies = [(url, SAMPLED | body) for url, body in BODIES]
+    async with router() as served:
+        over_http = [await served.answer(url, **body) for url, body in bodies]
+        expected = sent_to_the_shard(served)
+        rows = await batch(served, tmp_path, [(u, body | {"stream": True}) for u, body in bodies])
+        assert sent_to_the_shard(served) == expected
+    for row, answer in zip(rows, over_http, strict=True):
+        ours = row.get("choices", [row])
+        assert [each["generated_text"] for each in ours] == [
+            each["message"]["content"] if "message" in each else each["text"]
+            for each in answer["choices"]
+        ]
+        assert ["tokens" in each for each in ours] == [
+            bool(c["logprobs"]) for c in answer["choices"]
+        ]
+
+
+@on_loop
+async def test_flags_fill_in_only_what_a_body_leaves_unset(tmp_path):
+    own = {"n_predict": 2, "repeat_penalty": 2, "guided_regex": "[xy]+"}
+    bodies = [(COMPLETIONS, {"prompt": "a", "unknown": 1} | more) for more in ({}, own)]
+    flags = "--max-new-tokens", 5, "--repetition-penalty", 1.5, "--regex", "7+8"
+    async with router(max_concurrent_requests=1) as served:
+        served.shard.choose = lambda row, _, allowed: min(set(allowed) - {2})
+        first, second = await batch(served, tmp_path, bodies, *flags)
+        penalties = [each.parameters["repetition_penalty"] for each in served.shard.sequences[1:]]
+    assert (first["generated_text"], first["seed"], first["cut"]) == ("77777", None, True)
+    assert (second["generated_text"], "cut" in second) == ("xx", False)
+    assert sorted(penalties) == [1.5, 2]
+
+
+@on_loop
+async def test_a_body_in_the_clients_looser_terms_is_still_answered_in_them(tmp_path):
+    tool = {"name": "f", "parameters": {"type": "object"}}
+    cases = [
+        (COMPLETIONS, {"prompt": "a", "max_tokens": "3"}, "a", {"max_new_tokens": 3}),
+        (COMPLETIONS, {"prompt": "a", "Top K": 2, "seed": 1}, "a", {"top_k": 2, "seed": 1}),
+        (COMPLETIONS, {"messages": HELLO, "regex": "7"}, HELLO, {"regex": "7"}),
+        (
+            CHAT,
+            {"messages": HELLO, "details": True, "model": "poet"},
+            HELLO,
+            {"details": True, "adapter_id": "poet"},
+        ),
+        (CHAT, {"messages": [{"role": "User", "content": "hello"}]}, HELLO, {}),
+        (CHAT, {"messages": HELLO, "tools": [tool]}, HELLO, {"tools": [tool]}),
+    ]
+    async with router(PretendShard(adapters=["poet"])) as served:
+        rows = await batch(served, tmp_path, [case[:2] for case in cases], "--max-new-tokens", 6)
+        for row, (_, _, prompt, parameters) in zip(rows, cases, strict=True):
+            alone = await served.stub.Generate(to_wire(prompt, {"max_new_tokens": 6} | parameters))
+            assert (row["generated_text"], row["prompt_tokens"]) == (
+                alone.text,
+                alone.prompt_tokens,
+            )
+            assert len(row.get("tokens", ())) == len(alone.tokens)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "words"),
+    [
+        ("/v1/embeddings", "{}", "`route`"),
+        (CHAT, "{", "not valid JSON"),
+        (CHAT, "[]", "the body must be"),
+        (CHAT, "{}", "`messages` is required"),
+        (CHAT, json.dumps({"messages": HELLO * 5000}), "must have 1 to 4096"),
+        (CHAT, json.dumps({"messages": HELLO, "functions": [1]}), "use `tools`"),
+        (COMPLETIONS, json.dumps({"prompt": ["a"] * 99, "n": 99}), "9801 choices"),
+        (COMPLETIONS, json.dumps({"prompt": "a" * 2_000_000}), "--payload-limit"),
+    ],
+    ids=range(8),
+)
+@on_loop
+async def test_a_bad_body_is_an_invalid_argument(route, body, words):
+    async with router() as served:
+        with pytest.raises(grpc.aio.AioRpcError) as caught:
+            await served.stub.GenerateOpenAI(pb.OpenAIRequest(route=route, body=body))
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert words in caught.value.details()
+
+
+@on_loop
+async def test_a_background_body_waits_for_room():
+    async with router(max_concurrent_requests=1) as served:
+        served.say("done")
+        served.shard.gate.clear()
+        first = served.stub.Generate(pb.GenerateRequest(prompt="a"))
+        await until(lambda: served.shard.unanswered)
+        waiting = [
+            served.stub.GenerateOpenAI(
+                pb.OpenAIRequest(route=url, body=json.dumps(body), background=True)
+            )
+            for url, body in ((CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "a"}))
+        ]
+        await served.until_metric("shoal_background_waiting", 2)
+        served.shard.gate.set()
+        await first
+        assert [(await call).choices[0].text for call in waiting] == ["done", "done"]
+
+
+@on_loop
+async def test_both_apis_give_the_fingerprint_and_either_address_leads_to_the_server():
+    async with router() as served:
+        served.say("done")
+        fingerprint = (await served.stub.Info(pb.InfoRequest())).model_fingerprint
+        assert (
+            fingerprint
+            and (await served.http.get("/info")).json()["model_fingerprint"] == fingerprint
+        )
+        by_url = await run("generate", "a", "--server", f"http://{served.http_address}/v1")
+        by_http_port = await run("generate", "a", "--server", served.http_address)
+    assert by_url.stdout == "done\n"
+    assert f"--server {served.grpc_address}" in by_http_port.stderr
