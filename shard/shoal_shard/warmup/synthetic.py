@@ -146,7 +146,8 @@ class SyntheticSteps:
         early = min(each.forward for each in prefills)
         start = context - tokens if self._model.paged else 0
         late = self._time(tokens, start).forward if start else early
-        if late > 3 * early:  # more likely a pause of the process than the cost of attention
+        # This much is more likely a pause than the cost of attention. Ranks must repeat together.
+        if any(self._model.backend.group.share(late > 3 * early)):
             late = min(late, self._time(tokens, start).forward)
         return shard_pb2.Timings(
             step_seconds=single,
