@@ -6,7 +6,7 @@ import json
 
 import grpc
 import httpx
-from tokenizers import pre_tokenizers
+from tokenizers import decoders, pre_tokenizers
 
 from shoal_proto.generation_pb2_grpc import GenerationStub
 from shoal_router.server import run
@@ -49,6 +49,10 @@ class Router:
     def say(self, text):
         """Makes the model answer everything with this."""
         self.shard.choose = reciting(token_ids(text))
+
+    def last_prompt(self):
+        tokens = [_VOCABULARY[each] for each in self.shard.sequences[-1].token_ids]
+        return decoders.ByteLevel().decode(tokens)
 
     async def post(self, path, **body):
         # Encoded here, because httpx refuses NaN and lone surrogates.

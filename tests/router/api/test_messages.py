@@ -1,5 +1,6 @@
 """/v1/messages, checked against the types of Anthropic's own package."""
 
+import asyncio
 import json
 from itertools import groupby
 
@@ -8,6 +9,8 @@ import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
+from shoal_router.api.anthropic.request import MessagesRequest
+from shoal_router.api.http import responses as http_responses
 from tests.loops import on_loop
 from tests.router.api.support import HELLO, failing_after, named_events, router
 
@@ -154,6 +157,48 @@ async def test_a_history_makes_the_prompt_that_the_same_chat_does():
         assert await served.answer(COUNT, messages=long) == {"input_tokens": 9019}
 
 
+def test_a_history_may_have_calls_to_anthropics_own_tools():
+    page = {"title": "Tides", "encrypted_content": "AAAA"}
+    blocks = [
+        {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "tide"}},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": [page]},
+        text("It is low."),
+    ]
+    body = {"messages": [*HELLO, {"role": "assistant", "content": blocks}]}
+    _, search, found, answer = MessagesRequest.model_validate(body).chat().messages
+    assert (search.tool_calls[0].name, answer.content) == ("web_search", "It is low.")
+    assert (found.tool_call_id, found.content) == ("a", '[{"title": "Tides"}]')
+
+
+def test_system_messages_change_the_tools_and_the_effort():
+    changes = [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "tide"}},
+        {
+            "type": "tool_addition",
+            "tool": {"type": "tool_definition", "definition": TIDE | {"name": "moon"}},
+        },
+    ]
+    passing = {"role": "system", "clear_at": "next_user_message"}
+    messages = [
+        *HELLO,
+        passing | {"content": "Old."},
+        {"role": "system", "output_config": {"effort": "low"}},
+        {"role": "assistant", "content": "Hi."},
+        *HELLO,
+        {"role": "system", "content": changes},
+        passing | {"content": "New."},
+    ]
+    body = {"messages": messages, "tools": [TIDE], "output_config": {"effort": "high"}}
+    chat = MessagesRequest.model_validate(body).chat()
+    assert ([tool.name for tool in chat.tools], chat.reasoning_effort) == (["moon"], "low")
+    assert [message.content for message in chat.messages] == [
+        "hello",
+        "Hi.",
+        "hello",
+        "The tool tide is no longer available.\n\nThe tool moon is now available.\n\nNew.",
+    ]
+
+
 @on_loop
 async def test_a_coding_agents_changing_header_keeps_the_prefix_cache():
     """Claude Code's kinds of field."""
@@ -198,7 +243,7 @@ async def test_errors_have_anthropics_shape():
     cases = [
         ({"messages": []}, "`messages` has 0 items"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "`messages.0.role`"),
-        (said(image), "the type 'image'"),
+        (said(image), "type 'image'"),
         (said({"type": "tool_result", "tool_use_id": "a", "content": [image]}), "type 'image'"),
         (said({"type": "tool_result"}), "`messages.0.content.0.tool_use_id` is required"),
         (said({"type": "document", "source": {"type": "base64"}}), "send its plain text"),
@@ -223,6 +268,17 @@ async def test_errors_have_anthropics_shape():
             with pytest.raises(anthropic.APIStatusError, match="not finite"):
                 async with api.messages.stream(model="m", messages=HELLO, max_tokens=9) as stream:
                     await stream.until_done()
+
+
+@on_loop
+async def test_a_silent_stream_sends_pings(monkeypatch):
+    monkeypatch.setattr(http_responses, "KEEP_ALIVE_SECONDS", 0.01)
+    async with router() as served:
+        served.shard.gate.clear()
+        body = {"messages": HELLO, "stream": True}
+        async with asyncio.timeout(30), served.http.stream("POST", MESSAGES, json=body) as stream:
+            lines = (line async for line in stream.aiter_lines() if line.startswith("event"))
+            assert [await anext(lines) for _ in "ab"] == ["event: message_start", "event: ping"]
 
 
 @on_loop

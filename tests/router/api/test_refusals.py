@@ -3,6 +3,8 @@
 import json
 import math
 
+import pytest
+
 from shoal_router.api.openai.requests import ChatRequest, CompletionRequest
 from shoal_router.api.tgi.schemas import GenerateParameters
 from tests.loops import on_loop
@@ -119,6 +121,7 @@ ODD_PARTS = [
             }
         ]
     },
+    {"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": {"a": ODD}}}]},
     {"tools": [{"function": {"name": ODD}}], "tool_choice": "other"},
     {"tools": [{"function": {"name": ODD}}]},
     {"tools": [{"function": {"name": "f", "parameters": DEEP}}]},
@@ -155,3 +158,82 @@ async def test_no_value_in_any_field_gives_a_5xx():
         for part in ODD_PARTS:
             await check(CHAT, **chat | part)
             await check("/chat_tokenize", **chat | part)
+
+
+def with_each_value_replaced(tree, value):
+    """Copies of a JSON tree, each with `value` in one more place."""
+    yield value
+    if isinstance(tree, dict):
+        for key in tree:
+            yield from (tree | {key: each} for each in with_each_value_replaced(tree[key], value))
+    elif isinstance(tree, list):
+        for i, item in enumerate(tree):
+            changed = with_each_value_replaced(item, value)
+            yield from ([*tree[:i], each, *tree[i + 1 :]] for each in changed)
+
+
+TEXT = {"type": "text", "text": "a"}
+FULL_BODIES = {
+    "/v1/responses": {
+        "instructions": "a",
+        "input": [
+            {"role": "user", "content": [TEXT]},
+            {"type": "reasoning", "summary": [TEXT]},
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": "a"},
+            {"type": "web_search_call", "action": "a"},
+        ],
+        "tools": [
+            {"type": "namespace", "name": "n", "tools": [{"name": "f", "parameters": {}}]},
+            {"type": "custom", "name": "g", "format": {"type": "grammar", "definition": "a"}},
+            {"type": "web_search"},
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []},
+        "text": {"format": {"type": "text", "schema": {}}},
+        "reasoning": {"effort": "low"},
+        "metadata": {"a": "a"},
+        "temperature": 1,
+    },
+    "/v1/messages": {
+        "system": [TEXT],
+        "messages": [
+            {"role": "user", "content": [{"type": "document", "source": {"type": "text"}}]},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "tool_use", "id": "a", "name": "f", "input": {}},
+                    {"type": "mcp_tool_result", "tool_use_id": "a", "content": "a"},
+                ],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": {}, "input_examples": [{}]}, {"type": "search"}],
+        "tool_choice": {"type": "none"},
+        "stop_sequences": ["a"],
+        "output_config": {"effort": "low"},
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "refused"), [("/v1/responses", 422), ("/v1/messages", 400)])
+@on_loop
+async def test_no_value_anywhere_in_an_agents_request_gives_a_5xx(path, refused):
+    async with router() as served:
+        served.say("")
+        await served.answer(path, **FULL_BODIES[path])
+        for value in (
+            None,
+            ODD,
+            "\r\né",
+            10**400,
+            math.nan,
+            [],
+            [[1]],
+            {},
+            {ODD: DEEP},
+            {"a": ODD},
+        ):
+            for body in with_each_value_replaced(FULL_BODIES[path], value):
+                response = await served.http.post(path, content=json.dumps(body), headers=JSON)
+                assert response.status_code in (200, refused), (body, response.text)

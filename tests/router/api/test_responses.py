@@ -217,6 +217,28 @@ async def test_a_coding_agents_request():
     assert (chat.messages[3].content, chat.messages[3].tool_call_id) == ("Done.", patch["call_id"])
 
 
+def test_a_history_may_have_calls_to_openais_own_tools():
+    items = [
+        {"type": "web_search_call", "id": "ws", "status": "completed", "action": {"query": "tide"}},
+        {"type": "shell_call", "id": "sh", "call_id": "a", "action": {"commands": ["ls"]}},
+        {"type": "shell_call_output", "call_id": "a", "output": [{"stdout": "log"}]},
+        {"type": "additional_tools", "role": "developer", "tools": [TIDE]},
+    ]
+    chat = ResponsesRequest.model_validate({"input": HELLO + items}).chat()
+    _, search, found, shell, output = chat.messages
+    assert [
+        (each.id, each.name, each.arguments) for each in search.tool_calls + shell.tool_calls
+    ] == [
+        ("ws", "web_search", '{"action": {"query": "tide"}}'),
+        ("a", "shell", '{"action": {"commands": ["ls"]}}'),
+    ]
+    assert [(each.tool_call_id, each.content) for each in (found, output)] == [
+        ("ws", '{"status": "completed"}'),
+        ("a", '{"output": [{"stdout": "log"}]}'),
+    ]
+    assert [tool.name for tool in chat.tools] == ["tide"]
+
+
 @on_loop
 async def test_refusals_say_what_to_do():
     image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}
@@ -228,7 +250,7 @@ async def test_refusals_say_what_to_do():
         ({"n": 2}, "`n` is not supported"),
         ({"input": []}, "`input` is empty"),
         ({"input": [{"id": "msg_1"}]}, "Shoal stores nothing"),
-        ({"input": [{"type": "web_search_call"}]}, "item of type 'web_search_call'"),
+        ({"input": [{"type": "compaction"}]}, "item of type 'compaction'"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "`input.0.call_id` is required"),
         ({"input": [image]}, "'input_image'"),
         ({"input": [3]}, "`input.0`"),

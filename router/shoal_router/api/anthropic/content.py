@@ -1,13 +1,14 @@
 """The content blocks of a request's messages. Each becomes a piece of a chat message."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
+from shoal_router.api.anthropic.tools import ToolChangeBlock
 from shoal_router.api.http.fields import Body, Items
+from shoal_router.api.v1.tools import json_text
 from shoal_router.api.v1.turns import paragraphs
 from shoal_router.chat.conversation import Message, ToolCall
 from shoal_router.errors import Refused, shown
@@ -72,7 +73,7 @@ class ThinkingBlock(Body):
 
 
 class ToolUseBlock(Body):
-    type: Literal["tool_use"]
+    type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
     name: str
     input: dict[str, Any]
@@ -85,7 +86,7 @@ def _by_type(tags: dict[str, str]) -> Discriminator:
         kind = block.get("type") if isinstance(block, dict) else getattr(block, "type", None)
         if not isinstance(kind, str) or kind not in tags:
             raise Refused(
-                f"a content block has the type {shown(kind)}, and must be one of: {', '.join(tags)}"
+                f"a content block of type {shown(kind)} is not supported here: send it as `text`"
             )
         return tags[kind]
 
@@ -115,26 +116,66 @@ class ToolResultBlock(Body):
         return f"Error: {text}" if self.is_error and not text.startswith("Error") else text
 
 
-_TAGS = _READABLE_TAGS | {
-    "thinking": "<thinking>",
-    "redacted_thinking": "<thinking>",
-    "tool_use": "<tool_use>",
+class ServerResultBlock(Body):
+    """The result of a tool that another server ran, earlier in the conversation."""
+
+    type: str = Field(examples=["web_search_tool_result"])
+    tool_use_id: str
+    content: Any = None
+
+    def as_text(self) -> str:
+        return json_text(_without_encrypted(self.content))
+
+
+_SERVER_TOOLS = (
+    "web_search",
+    "web_fetch",
+    "code_execution",
+    "bash_code_execution",
+    "text_editor_code_execution",
+    "tool_search",
+    "mcp",
+)
+_TAGS = {
+    **_READABLE_TAGS,
+    **dict.fromkeys(("thinking", "redacted_thinking"), "<thinking>"),
+    **dict.fromkeys(("tool_use", "server_tool_use", "mcp_tool_use"), "<tool_use>"),
+    **dict.fromkeys(("tool_addition", "tool_removal"), "<tool_change>"),
     "tool_result": "<tool_result>",
+    **{f"{tool}_tool_result": "<server_result>" for tool in _SERVER_TOOLS},
 }
 ContentBlock = Annotated[
     _Readable
     | Annotated[ThinkingBlock, Tag("<thinking>")]
     | Annotated[ToolUseBlock, Tag("<tool_use>")]
-    | Annotated[ToolResultBlock, Tag("<tool_result>")],
+    | Annotated[ToolResultBlock, Tag("<tool_result>")]
+    | Annotated[ToolChangeBlock, Tag("<tool_change>")]
+    | Annotated[ServerResultBlock, Tag("<server_result>")],
     _by_type(_TAGS),
 ]
 
 
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: str | None = Field(None, description="As `reasoning_effort`.")
+    format: OutputFormat | None = None
+
+
 class AnthropicMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[ContentBlock] = Field(examples=["What is a shoal?"])
+    content: str | Items[ContentBlock] | None = Field(None, examples=["What is a shoal?"])
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: OutputConfig | None = Field(None, description="Changes the `effort`.")
 
     def pieces(self) -> Iterator[Message]:
+        if self.content is None:
+            if self.role != "system":
+                raise Refused(f"a message with the role {shown(self.role)} has no `content`")
+            return
         if isinstance(self.content, str):
             yield Message(role=self.role, content=self.content)
             return
@@ -143,12 +184,11 @@ class AnthropicMessage(Body):
         # Results come first, since templates expect them straight after their calls.
         for block in sorted(self.content, key=lambda each: not isinstance(each, ToolResultBlock)):
             match block:
-                case ToolResultBlock():
+                case ToolResultBlock() | ServerResultBlock():
                     text, call_id = block.as_text(), block.tool_use_id
                     yield Message(role="tool", content=text, tool_call_id=call_id)
                 case ToolUseBlock():
-                    arguments = json.dumps(block.input, ensure_ascii=False)
-                    call = ToolCall(block.id, block.name, arguments)
+                    call = ToolCall(block.id, block.name, json_text(block.input))
                     yield Message(role="assistant", content=None, tool_calls=[call])
                 case ThinkingBlock():
                     yield Message(role="assistant", content=None, reasoning_content=block.thinking)
@@ -165,3 +205,12 @@ def _text_of(content: str | Sequence[_Readable] | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     return paragraphs(block.as_text() for block in content)
+
+
+def _without_encrypted(value: object) -> object:
+    if isinstance(value, list):
+        return [_without_encrypted(each) for each in value]
+    if isinstance(value, dict):
+        readable = (key for key in value if not key.startswith("encrypted_"))
+        return {key: _without_encrypted(value[key]) for key in readable}
+    return value

@@ -1,68 +1,34 @@
 """The body of /v1/messages and of /v1/messages/count_tokens."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import Field
 
-from shoal_router.api.anthropic.content import AnthropicMessage, TextBlock, system_text
+from shoal_router.api.anthropic.content import (
+    AnthropicMessage,
+    OutputConfig,
+    OutputFormat,
+    TextBlock,
+    system_text,
+)
+from shoal_router.api.anthropic.tools import (
+    AnthropicTool,
+    AnthropicToolChoice,
+    ToolChangeBlock,
+    after_changes,
+)
 from shoal_router.api.call import Call
-from shoal_router.api.http.fields import Body, Items, schema_grammar
+from shoal_router.api.http.fields import Items, schema_grammar
 from shoal_router.api.v1.chat import ChatFields
 from shoal_router.api.v1.fields import first_set
-from shoal_router.api.v1.tools import check_built_in, function_tool
-from shoal_router.api.v1.turns import join_turns, paragraphs
+from shoal_router.api.v1.tools import check_built_in
+from shoal_router.api.v1.turns import join_turns
 from shoal_router.api.v1.unsupported import IN_CHATS, ONE_CHOICE, Unsupported
-from shoal_router.chat.conversation import Chat, Message, NamedTool, Tool, check_chat_size
-from shoal_router.errors import ToolError
+from shoal_router.chat.conversation import Chat, Message, check_chat_size
 from shoal_router.request import Grammar, Request
-
-
-class AnthropicTool(Body):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    input_examples: Items[dict[str, Any]] | None = None
-    strict: bool | None = None
-
-    @property
-    def is_built_in(self) -> bool:
-        """Whether only Anthropic's own models and servers know what it takes."""
-        return self.input_schema is None and self.type not in (None, "custom")
-
-    def tool(self) -> Tool:
-        if self.name is None:
-            raise ToolError("each tool needs a `name`")
-        examples = (json.dumps(each, ensure_ascii=False) for each in self.input_examples or ())
-        description = paragraphs([self.description, *(f"Example: {each}" for each in examples)])
-        return function_tool(self.name, description or None, self.input_schema, self.strict)
-
-
-class AnthropicToolChoice(Body):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-    def choice(self) -> str | NamedTool:
-        if self.type != "tool":
-            return "required" if self.type == "any" else self.type
-        if self.name is None:
-            raise ToolError("a `tool_choice` of type `tool` needs a `name`")
-        return NamedTool(self.name)
-
-
-class OutputFormat(Body):
-    type: Literal["json_schema"]
-    json_schema: dict[str, Any] = Field(alias="schema")
-
-
-class OutputConfig(Body):
-    effort: str | None = Field(None, description="As `reasoning_effort`.")
-    format: OutputFormat | None = None
 
 
 class MessagesRequest(ChatFields):
@@ -85,16 +51,21 @@ class MessagesRequest(ChatFields):
 
     @cached_property
     def built_in_tools(self) -> list[str]:
-        return [str(tool.type) for tool in self.tools or () if tool.is_built_in]
+        return [str(tool.type) for tool in self._all_tools if tool.is_built_in]
+
+    @cached_property
+    def _all_tools(self) -> list[AnthropicTool]:
+        blocks = (
+            block for m in self.messages if isinstance(m.content, list) for block in m.content
+        )
+        changes = (block for block in blocks if isinstance(block, ToolChangeBlock))
+        return after_changes(self.tools or (), changes)
 
     def chat(self) -> Chat:
         check_chat_size(len(self.messages), len(self.tools or ()))
-        pieces = [piece for message in self.messages for piece in message.pieces()]
-        if system := system_text(self.system):
-            pieces.insert(0, Message(role="system", content=system))
-        messages = join_turns(pieces)
-        tools = [tool.tool() for tool in self.tools or () if not tool.is_built_in]
-        check_chat_size(len(messages), len(tools))  # each tool's result is now a message
+        messages = self._messages()
+        check_chat_size(len(messages), len(self._all_tools))  # each tool's result is now a message
+        tools = [tool.tool() for tool in self._all_tools if not tool.is_built_in]
         choice = self.tool_choice or AnthropicToolChoice(type="auto")
         if choice.type != "none":
             check_built_in(self.built_in_tools, tools)
@@ -115,8 +86,9 @@ class MessagesRequest(ChatFields):
         return [*(self.stop_sequences or ()), *super().stop_strings()]
 
     def effort(self) -> str | None:
-        own = self.output_config.effort if self.output_config else None
-        return first_set(own, super().effort())
+        """The latest that a system message sets, or else the request's own."""
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        return first_set(*(each.effort for each in reversed(configs) if each), super().effort())
 
     def own_constraints(self) -> dict[str, Grammar | None]:
         formats = {
@@ -124,3 +96,13 @@ class MessagesRequest(ChatFields):
             "output_format": self.output_format,
         }
         return {name: schema_grammar(each.json_schema) for name, each in formats.items() if each}
+
+    def _messages(self) -> list[Message]:
+        system = system_text(self.system)
+        pieces = [Message(role="system", content=system)] if system else []
+        users = [index for index, message in enumerate(self.messages) if message.role == "user"]
+        for index, message in enumerate(self.messages):
+            is_cleared = message.clear_at == "next_user_message" and users and index < users[-1]
+            if not is_cleared:
+                pieces += message.pieces()
+        return join_turns(pieces)

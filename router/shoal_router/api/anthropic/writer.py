@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from shoal_router.api.anthropic.request import MessagesRequest
 from shoal_router.api.call import Call
 from shoal_router.api.http.errors import anthropic_error
+from shoal_router.api.http.responses import named_frames
 from shoal_router.api.v1.blocks import Block, BlockWriter, StreamEvent
 from shoal_router.api.v1.chat import StartedChat
 from shoal_router.chat.parts import TOOL_CALLS, CallStart, End, Reasoning
@@ -44,6 +45,8 @@ class MessageObject(TypedDict):
 
 
 class MessageWriter(BlockWriter):
+    ping = named_frames([{"type": "ping"}])
+
     def __init__(self, call: Call, body: MessagesRequest, chat: StartedChat) -> None:
         super().__init__(body, chat.prompt)
         self._max_tokens = body.output_limit()

@@ -14,6 +14,7 @@ from shoal_router.api.call import Call
 from shoal_router.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 15.0
+COMMENT = b":\n\n"  # an event that every client skips
 _WRITE_BYTES = 262_144
 
 Emit = Callable[[object], Awaitable[None]]  # takes one event, or the bytes of framed events
@@ -83,6 +84,7 @@ class EventStream(Response):
         error_body: Callable[[RequestError], object],
         headers: Mapping[str, str],
         terminator: bytes = b"",
+        ping: bytes = COMMENT,
     ) -> None:
         self.status_code = 200
         self.background = None
@@ -91,6 +93,7 @@ class EventStream(Response):
         self._produce = produce
         self._error_body = error_body
         self._terminator = terminator
+        self._ping = ping
         self._last_write = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,12 +114,12 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": ending})
 
     async def _keep_alive(self, send: Send) -> None:
-        """A comment now and then stops proxies from closing a stream that waits its turn."""
+        """A ping now and then stops proxies from closing a stream that waits its turn."""
         while True:
             await asyncio.sleep(self._last_write + KEEP_ALIVE_SECONDS - time.monotonic())
             if time.monotonic() >= self._last_write + KEEP_ALIVE_SECONDS:
                 self._last_write = time.monotonic()
-                await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": self._ping, "more_body": True})
 
 
 def frame(event: object) -> bytes:

@@ -1,11 +1,11 @@
 """The messages and tools of a chat completion's body."""
 
-import json
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from shoal_router.api.http.fields import Body, Items
+from shoal_router.api.v1.tools import json_text
 from shoal_router.chat import conversation
 from shoal_router.errors import Refused, ToolError, shown
 
@@ -30,7 +30,7 @@ class CalledFunction(Body):
     def call(self, call_id: str) -> conversation.ToolCall:
         arguments = self.arguments or {}
         if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = json_text(arguments)
         return conversation.ToolCall(call_id, self.name, arguments)
 
 

@@ -13,7 +13,7 @@ from shoal_router.api.sampling import with_sampling
 from shoal_router.api.v1.chat import ChatFields
 from shoal_router.api.v1.fields import GenerationFields
 from shoal_router.api.v1.tools import only_allowed
-from shoal_router.api.v1.unsupported import EVERYWHERE, IN_CHATS, Unsupported
+from shoal_router.api.v1.unsupported import IN_CHATS, Unsupported
 from shoal_router.chat import conversation
 from shoal_router.errors import Refused
 from shoal_router.request import Grammar, Request
@@ -52,10 +52,6 @@ class _SuffixRefused(Refused):
 
 
 class CompletionRequest(OpenAIRequest):
-    _UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = EVERYWHERE | {
-        "tools": Unsupported("use /v1/chat/completions")
-    }
-
     prompt: str | Items[str] | Items[int] | Items[Items[int]] = Field(
         description="Text or token ids, or a list of either.", examples=["Once upon a time"]
     )

@@ -17,6 +17,7 @@ from shoal_router.api.answer import Answer
 from shoal_router.api.call import Call
 from shoal_router.api.http.headers import compute_headers, timing_headers
 from shoal_router.api.http.responses import (
+    COMMENT,
     Emit,
     EventStream,
     JsonResponse,
@@ -57,6 +58,8 @@ class Block:
 
 class BlockWriter(ABC):
     """Makes one API's stream events from a reply. A subclass says what each step looks like."""
+
+    ping = COMMENT  # sent while the stream is silent
 
     def __init__(self, body: ChatFields, prompt: ChatPrompt) -> None:
         self._parser = prompt.parser()
@@ -153,4 +156,6 @@ def _stream(
             failure = await call.offload.run(named_frames, writer.fail(error))
             raise
 
-    return EventStream(call, produce, error_body=lambda _: failure, headers=headers)
+    return EventStream(
+        call, produce, error_body=lambda _: failure, headers=headers, ping=writer.ping
+    )

@@ -1,10 +1,12 @@
-"""Chooses which of a request's tools the model is offered."""
+"""Tools and their calls, as every chat API reads them."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
 
 from shoal_router.chat.conversation import Tool
 from shoal_router.errors import ToolError, shown
+from shoal_router.text.tokenizer import require_unicode
 
 _MAX_HEADER_CHARACTERS = 500
 
@@ -15,6 +17,13 @@ def function_tool(
     function = {"name": name, "description": description, "parameters": parameters}
     given = {key: value for key, value in function.items() if value is not None}
     return Tool({**given, "strict": True} if strict else given)
+
+
+def json_text(value: object) -> str:
+    """A call's arguments or its result, for a history that has them as parsed JSON."""
+    text = json.dumps(value, ensure_ascii=False)
+    require_unicode("a tool's call or result", text)
+    return text
 
 
 def only_allowed(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:

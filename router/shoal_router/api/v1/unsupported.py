@@ -71,6 +71,7 @@ EVERYWHERE = {
     "grammar_lazy": _USE_GRAMMAR,
     "n_probs": Unsupported("use `logprobs`"),
     "post_sampling_probs": Unsupported("/generate lists logprobs after the logits processors"),
+    "n_cmpl": Unsupported("use `n`", (1,)),
     "n_indent": Unsupported("use `stop`"),
     "t_max_predict_ms": Unsupported("limit the tokens, or close the connection", (0, -1)),
     "reasoning_budget": _USE_EFFORT,
@@ -86,6 +87,7 @@ IN_CHATS = EVERYWHERE | {
     "echo": Unsupported("/chat_tokenize shows the prompt"),
     "add_special_tokens": Unsupported("the chat template adds those that the model needs"),
     "chat_template": Unsupported("start the server with --chat-template FILE"),
+    "reasoning.max_tokens": _USE_EFFORT,
     "documents": Unsupported("put them in a message"),
     "separate_reasoning": Unsupported("reasoning always comes apart from the text", (True,)),
     "reasoning_format": Unsupported(

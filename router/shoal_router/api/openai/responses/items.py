@@ -1,12 +1,13 @@
-"""The items of a request's `input`. Each becomes a piece of a message."""
+"""The items of a request's `input`. Each becomes a piece of a chat message."""
 
-import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import ConfigDict, Discriminator, Field, Tag
 
 from shoal_router.api.http.fields import Body, Items
 from shoal_router.api.openai.responses.tools import CUSTOM_ARGUMENT, ResponsesTool, qualified
+from shoal_router.api.v1.tools import json_text
 from shoal_router.api.v1.turns import paragraphs
 from shoal_router.chat.conversation import Message, ToolCall
 from shoal_router.errors import Refused, shown
@@ -14,6 +15,13 @@ from shoal_router.errors import Refused, shown
 NOTHING_STORED = "Shoal stores nothing, so send the whole conversation in `input`"
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+_RESULT_KEYS = ("output", "outputs", "results", "tools", "error")
+_BUILT_IN_TYPES = (
+    *(f"{tool}_call" for tool in ("web_search", "file_search", "code_interpreter", "mcp")),
+    *(f"{tool}_call" for tool in ("shell", "local_shell", "apply_patch", "tool_search")),
+    *(f"{tool}_call_output" for tool in ("shell", "local_shell", "apply_patch")),
+    "tool_search_output",
+)
 
 
 class InputPart(Body):
@@ -36,8 +44,8 @@ class MessageItem(Body):
     role: Literal["user", "assistant", "system", "developer"]
     content: str | Items[InputPart] | None = None
 
-    def piece(self) -> Message:
-        return Message(role=self.role, content=_text_of(self.content))
+    def pieces(self) -> Iterator[Message]:
+        yield Message(role=self.role, content=_text_of(self.content))
 
 
 class ReasoningItem(Body):
@@ -47,9 +55,9 @@ class ReasoningItem(Body):
     content: Items[InputPart] | None = None
     summary: Items[InputPart] | None = None
 
-    def piece(self) -> Message:
+    def pieces(self) -> Iterator[Message]:
         reasoning = _text_of(self.content) or _text_of(self.summary)
-        return Message(role="assistant", content=None, reasoning_content=reasoning)
+        yield Message(role="assistant", content=None, reasoning_content=reasoning)
 
 
 class CallItem(Body):
@@ -60,12 +68,12 @@ class CallItem(Body):
     arguments: str = Field("", description="JSON, for a function.")
     input: str = Field("", description="Free text, for a custom tool.")
 
-    def piece(self) -> Message:
+    def pieces(self) -> Iterator[Message]:
         arguments = self.arguments or "{}"
         if self.type == "custom_tool_call":
-            arguments = json.dumps({CUSTOM_ARGUMENT: self.input}, ensure_ascii=False)
+            arguments = json_text({CUSTOM_ARGUMENT: self.input})
         call = ToolCall(self.call_id, qualified(self.namespace, self.name), arguments)
-        return Message(role="assistant", content=None, tool_calls=[call])
+        yield Message(role="assistant", content=None, tool_calls=[call])
 
 
 class CallOutputItem(Body):
@@ -74,9 +82,31 @@ class CallOutputItem(Body):
     name: str | None = None
     output: str | Items[InputPart]
 
-    def piece(self) -> Message:
+    def pieces(self) -> Iterator[Message]:
         content = _text_of(self.output)
-        return Message(role="tool", content=content, name=self.name, tool_call_id=self.call_id)
+        yield Message(role="tool", content=content, name=self.name, tool_call_id=self.call_id)
+
+
+class BuiltInToolItem(Body):
+    """A call to one of OpenAI's own tools earlier in the conversation, its result, or both."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = Field(examples=["web_search_call"])
+    id: str | None = None
+    call_id: str | None = Field(None, description="Unset if the call holds its own result.")
+    status: str | None = None
+
+    def pieces(self) -> Iterator[Message]:
+        fields, call_id = dict(self.model_extra or {}), self.call_id or self.id or ""
+        result = {key: fields.pop(key) for key in _RESULT_KEYS if fields.get(key)}
+        is_call = self.type.endswith("_call")
+        if is_call:
+            call = ToolCall(call_id, self.type.removesuffix("_call"), json_text(fields))
+            yield Message(role="assistant", content=None, tool_calls=[call])
+        if not is_call or self.call_id is None:
+            content = json_text(result or {"status": self.status})
+            yield Message(role="tool", content=content, tool_call_id=call_id)
 
 
 class AdditionalToolsItem(Body):
@@ -94,6 +124,7 @@ _TAGS = {
     "function_call_output": "<output>",
     "custom_tool_call_output": "<output>",
     "additional_tools": "<tools>",
+    **dict.fromkeys(_BUILT_IN_TYPES, "<built-in>"),
 }
 
 
@@ -104,7 +135,8 @@ def _tag(item: Any) -> str:
         raise Refused(f"`input` refers to an earlier item by its id: {NOTHING_STORED}")
     if not isinstance(kind, str) or kind not in _TAGS:
         raise Refused(
-            f"`input` has an item of type {shown(kind)}, and takes only: {', '.join(_TAGS)}"
+            f"`input` has an item of type {shown(kind)}, which is not supported: "
+            "send messages, reasoning, and tools' calls and outputs"
         )
     return _TAGS[kind]
 
@@ -114,6 +146,7 @@ InputItem = Annotated[
     | Annotated[ReasoningItem, Tag("<reasoning>")]
     | Annotated[CallItem, Tag("<call>")]
     | Annotated[CallOutputItem, Tag("<output>")]
+    | Annotated[BuiltInToolItem, Tag("<built-in>")]
     | Annotated[AdditionalToolsItem, Tag("<tools>")],
     Discriminator(_tag),
 ]

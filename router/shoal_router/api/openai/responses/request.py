@@ -168,7 +168,8 @@ class ResponsesRequest(ChatFields):
         if isinstance(self.input, str):
             pieces.append(Message(role="user", content=self.input))
         else:
-            pieces += [i.piece() for i in self.input if not isinstance(i, AdditionalToolsItem)]
+            items = (item for item in self.input if not isinstance(item, AdditionalToolsItem))
+            pieces += (piece for item in items for piece in item.pieces())
         if not pieces:
             raise Refused("`input` is empty, and must have at least one message")
         return join_turns(pieces)

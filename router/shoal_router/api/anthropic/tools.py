@@ -1,0 +1,80 @@
+"""The tools of a request, and the choice among them."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import Field
+
+from shoal_router.api.http.fields import Body, Items
+from shoal_router.api.v1.tools import function_tool, json_text
+from shoal_router.api.v1.turns import paragraphs
+from shoal_router.chat.conversation import NamedTool, Tool
+from shoal_router.errors import ToolError
+
+
+class AnthropicTool(Body):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: Items[dict[str, Any]] | None = None
+    strict: bool | None = None
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether only Anthropic's own models and servers know what it takes."""
+        return self.input_schema is None and self.type not in (None, "custom")
+
+    def tool(self) -> Tool:
+        if self.name is None:
+            raise ToolError("each tool needs a `name`")
+        examples = map(json_text, self.input_examples or ())
+        description = paragraphs([self.description, *(f"Example: {each}" for each in examples)])
+        return function_tool(self.name, description or None, self.input_schema, self.strict)
+
+
+class AnthropicToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def choice(self) -> str | NamedTool:
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if self.name is None:
+            raise ToolError("a `tool_choice` of type `tool` needs a `name`")
+        return NamedTool(self.name)
+
+
+class ChangedTool(Body):
+    type: Literal["tool_reference", "tool_definition"]
+    name: str | None = Field(None, description="Of one of the request's `tools`.")
+    definition: AnthropicTool | None = None
+
+
+class ToolChangeBlock(Body):
+    """In a system message, adds or removes a tool from there on."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+    @property
+    def name(self) -> str | None:
+        return self.tool.definition.name if self.tool.definition else self.tool.name
+
+    def as_text(self) -> str:
+        state = "now" if self.type == "tool_addition" else "no longer"
+        return f"The tool {self.name} is {state} available."
+
+
+def after_changes(
+    tools: Iterable[AnthropicTool], changes: Iterable[ToolChangeBlock]
+) -> list[AnthropicTool]:
+    defined: dict[str | None, AnthropicTool] = {}
+    is_removed: dict[str | None, bool] = {}
+    for change in changes:
+        is_removed[change.name] = change.type == "tool_removal"
+        if change.tool.definition:
+            defined[change.name] = change.tool.definition
+    every = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
+    return [tool for tool in every if not is_removed.get(tool.name)]
