@@ -6,8 +6,8 @@ After a call raises, every later call fails too, because the ranks' states may h
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,6 +35,7 @@ class ComputeThread:
         self._epoch: int | None = None
         self._next_step = 0
         self._busy_since: float | None = None
+        self._running: _Task | None = None
         threading.Thread(target=self._serve, name="compute", daemon=True).start()
 
     @property
@@ -60,6 +61,13 @@ class ComputeThread:
         self.failure = self.failure or error
         for watcher in self._watchers.copy():
             watcher()
+
+    def abandon(self, error: BaseException) -> None:
+        """Fails, and gives the error to the caller of the running work, which may never return."""
+        self.fail(error)
+        if task := self._running:
+            with suppress(InvalidStateError):  # it already has its result
+                task.result.set_exception(error)
 
     @contextmanager
     def watch(self, on_failure: Callable[[], None]) -> Iterator[None]:
@@ -98,15 +106,14 @@ class ComputeThread:
                 self._execute(task)
 
     def _execute(self, task: _Task) -> None:
-        self._busy_since = time.monotonic()
+        self._running, self._busy_since = task, time.monotonic()
         try:
             task.result.set_result(task.work())
         except BaseException as error:
-            self.fail(error)
-            task.result.set_exception(error)
+            self.abandon(error)
             self._refuse_early(error)
         finally:
-            self._busy_since = None
+            self._running = self._busy_since = None
 
     def _refuse_early(self, error: BaseException) -> None:
         while self._early:

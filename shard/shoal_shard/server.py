@@ -18,6 +18,7 @@ from shoal_shard.servicer import ShardServicer
 
 logger = logging.getLogger(__name__)
 
+_NEVER = 2**31 - 1
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -26,6 +27,11 @@ _OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10),
     ("grpc.http2.max_ping_strikes", 0),
+    # Only the router decides that a connection is dead. These would all expire during a pause.
+    ("grpc.keepalive_timeout_ms", _NEVER),
+    ("grpc.http2.ping_timeout_ms", _NEVER),
+    ("grpc.http2.settings_timeout", _NEVER),
+    ("grpc.server_max_unrequested_time_in_server", _NEVER),
 ]
 # A call that arrives before its turn blocks a thread, so this must exceed the calls in flight.
 _RPC_THREADS = 64
@@ -40,7 +46,7 @@ def serve(config: ShardConfig) -> None:
     credentials = _credentials(config)
     compute, started = ComputeThread(), time.perf_counter()
     try:  # on the compute thread, because CUDA's current device belongs to a thread
-        loaded = compute.run(lambda: load_model(config, RankGroup.join(config)))
+        loaded = compute.run(lambda: load_model(config, RankGroup.join(config, compute.abandon)))
     except CollectiveError as error:
         raise StartupError(f"lost another rank while loading: {error}") from error
     logger.info("Loaded %s in %.1f s", loaded.description, time.perf_counter() - started)

@@ -8,6 +8,7 @@ import pytest
 
 from shoal_proto.shard_pb2 import Order
 from shoal_shard.compute_thread import ComputeThread, OutOfOrder
+from shoal_shard.hardware.ranks import CollectiveError, Watchdog
 
 
 @pytest.fixture
@@ -58,3 +59,18 @@ def test_after_a_failure_every_call_gets_its_error_and_nothing_runs(worker, pool
     with pytest.raises(ZeroDivisionError):
         worker.run(partial(ran.append, 2))
     assert not ran
+
+
+def test_a_collective_that_never_ends_fails_its_caller():
+    compute, release = ComputeThread(), threading.Event()
+    watchdog = Watchdog(0.05, compute.abandon)
+
+    def stuck():
+        with watchdog.waiting(CollectiveError("nobody came")):
+            release.wait(30)
+
+    with pytest.raises(CollectiveError, match="nobody came"):
+        compute.run(stuck)
+    release.set()
+    with pytest.raises(CollectiveError, match="nobody came"):
+        compute.run(print)

@@ -23,6 +23,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from shoal_launcher.processes.lifetime import SOCKET_VARIABLE
+from shoal_proto.countdown import Countdown
 
 STDERR_LINES_KEPT = 20
 
@@ -109,7 +110,9 @@ class Child:
 
     def wait(self, timeout: float | None) -> bool:
         """Waits until it has exited and its messages have been read. False on a timeout."""
-        return self._exited.wait(timeout)
+        if timeout is None:
+            return self._exited.wait()
+        return any(map(self._exited.wait, Countdown(timeout))) or self._exited.is_set()
 
     def _read_messages(self, connection: socket.socket) -> None:
         with connection, connection.makefile("rb") as messages:
@@ -134,7 +137,10 @@ class Child:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         for reader in readers:
-            reader.join(timeout=1)
+            for wait in Countdown(1):
+                reader.join(wait)
+                if not reader.is_alive():
+                    break
         self._exited.set()
         self._events.put(ChildEvent("exited", self))
 

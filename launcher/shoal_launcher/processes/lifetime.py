@@ -42,6 +42,10 @@ class Parent:
             _resume_when_parent_dies()
             threading.Thread(target=self._watch_for_close, args=[self._socket], daemon=True).start()
 
+    @property
+    def is_launcher(self) -> bool:
+        return self._folder is not None
+
     def send(self, kind: str, **details: Any) -> bool:
         """Sends a message to the parent. Returns False if there is no parent."""
         if self._socket is None:
@@ -62,6 +66,7 @@ class Parent:
         """Removes the folder of sockets, which the dead parent no longer can, and exits."""
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+        logs.finish()
         os._exit(1)
 
 
@@ -91,7 +96,7 @@ def process(
     status = 1
     expected = (LaunchError, *expected)
     try:
-        logs.configure(settings, role, rank)
+        logs.configure(settings, role, rank, supervised=parent.is_launcher)
         yield parent
         status = 0
     except expected as error:
@@ -115,6 +120,7 @@ def exit_now(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, RuntimeError):
             stream.flush()
+    logs.finish()
     os._exit(status)
 
 

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import tempfile
-import time
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from shoal_launcher.processes.lifetime import FOLDER_VARIABLE
 from shoal_launcher.settings.declarations import Settings
 from shoal_launcher.settings.flags import Role
 from shoal_launcher.settings.options import child_arguments, child_environment
+from shoal_proto.countdown import Countdown
 
 # The whole path of a Unix socket must fit in about 104 bytes.
 MAX_PREFIX_BYTES = 80
@@ -165,8 +165,10 @@ def _kill(children: Collection[Child]) -> None:
 
 
 def _signal_and_wait(children: Collection[Child], number: int, timeout: float) -> None:
-    deadline = time.monotonic() + timeout
     for child in children:
         child.send_signal(number)
+    countdown = Countdown(timeout)
     for child in children:
-        child.wait(max(0.0, deadline - time.monotonic()))
+        for wait in countdown:
+            if child.wait(wait):
+                break

@@ -5,13 +5,13 @@
 - Shards are replaced all together, since a surviving one may be stuck in a collective operation.
 - Only the supervisor counts restarts, because the router never sees replacement shards that die
   before it connects to them.
-- Every wait for a child to start or exit has a timeout, and no child outlives `run`.
+- Every wait for a child to start or exit has a timeout, which a pause of this process does not use
+  up. No child outlives `run`.
 - Nothing polls: while the server is healthy, the supervisor blocks on its queue of events.
 """
 
 import logging
 import signal
-import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
@@ -21,6 +21,7 @@ from shoal_launcher.processes.lifetime import on_stop_signals
 from shoal_launcher.processes.restarts import RestartBudget
 from shoal_launcher.processes.server import ServerProcesses
 from shoal_launcher.settings.declarations import Settings
+from shoal_proto.countdown import Countdown
 
 # How long a child has to report a failure or to exit. On an idle machine either takes a moment.
 GRACE_SECONDS = 5.0
@@ -45,20 +46,22 @@ class Supervisor:
                 self._serve()
                 self._drain()
 
-    def _next_event(self, deadline: float | None) -> ChildEvent:
+    def _next_event(self, deadline: Countdown | None) -> ChildEvent:
         """Waits for the next event, skipping those of shards that have been replaced."""
         while True:
-            timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
+            timeout = None if deadline is None else deadline.next_wait()
             try:
                 event = self._events.get(timeout=timeout)
             except Empty:
+                if timeout:
+                    continue
                 return ChildEvent("timeout")
             if event.child is None or event.child in self._processes.children:
                 return event
 
     def _wait_until_ready(self) -> bool:
         """Waits until the router is ready. Returns False if a signal to stop comes first."""
-        deadline = time.monotonic() + self._settings.startup_timeout
+        deadline = Countdown(self._settings.startup_timeout)
         imported: set[Child] = set()
         while True:
             match self._next_event(deadline):
@@ -100,7 +103,7 @@ class Supervisor:
                 case ChildEvent("exited", self._processes.router):
                     raise LaunchError(self._processes.explain_exit(dead or self._processes.router))
                 case ChildEvent("exited", Child() as shard) if dead is None:
-                    dead, deadline = shard, time.monotonic() + GRACE_SECONDS
+                    dead, deadline = shard, Countdown(GRACE_SECONDS)
                     continue
                 case ChildEvent("shard_failed", _, report):
                     failure = self._explain_failure(report["rank"], report["reason"])
@@ -142,7 +145,7 @@ class Supervisor:
         logger.info("Stopping; a second Ctrl-C quits at once")
         router = self._processes.router
         router.send_signal(signal.SIGTERM)
-        deadline = time.monotonic() + allowed + GRACE_SECONDS
+        deadline = Countdown(allowed + GRACE_SECONDS)
         while True:
             match self._next_event(deadline):
                 case ChildEvent("signal", _, {"number": signal.SIGINT}):

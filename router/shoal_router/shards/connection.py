@@ -1,6 +1,14 @@
-"""The channel to one shard."""
+"""The two channels to one shard: one for calls, and one that only watches for its failure.
+
+gRPC's own threads answer keepalive pings, so a busy shard does and a frozen one does not. But gRPC
+closes a connection whose ping is overdue even if the router itself was paused meanwhile, and a step
+on that connection would be lost. So only the watch's channel has a ping timeout, and after a pause
+it may connect again.
+"""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +16,7 @@ import grpc
 from google.protobuf.message import Message
 
 from shoal_proto import shard_pb2, shard_pb2_grpc
+from shoal_proto.countdown import Countdown
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
 from shoal_router.shards import wire
@@ -18,6 +27,8 @@ Rpc = grpc.aio.UnaryUnaryCall[Any, Any]
 _POLL_SECONDS = 0.05
 _PING_SECONDS = 0.5
 _WATCH_SECONDS = 60.0
+_TICK_SECONDS = 0.25  # how often the watch checks that the router is still running
+_NEVER = 2**31 - 1  # as the value of a gRPC timeout option
 
 
 class Shard:
@@ -27,7 +38,10 @@ class Shard:
         self.address = address
         self.problem = "it has not answered"  # why `connect` has not returned yet
         self._timeout = config.shard_timeout
-        self._channel = _open_channel(address, config)
+        # A shard may freeze just after it answers a ping, so the wait for the next one counts too.
+        ping_timeout = max(self._timeout - _PING_SECONDS, self._timeout / 2)
+        self._watch_channel = _open_channel(address, config, ping_timeout)
+        self._channel = _open_channel(address, config, ping_timeout=None)
         self._stub = shard_pb2_grpc.ShardStub(self._channel)
         secret = config.shard_secret
         self._metadata = (
@@ -55,17 +69,43 @@ class Shard:
 
     async def watch(self) -> grpc.aio.AioRpcError:
         """Returns when the shard fails, busy or idle."""
-        try:
-            while True:
-                await self.call("Health", shard_pb2.HealthRequest(wait_seconds=_WATCH_SECONDS))
-        except grpc.aio.AioRpcError as error:
-            return error
+        while True:
+            failure = asyncio.create_task(self._hold_health_call())
+            try:
+                lost = await _time_lost(failure, self._timeout)
+            finally:
+                failure.cancel()
+            # The shard gets back the part of its timeout in which the router did not run.
+            error, owed = failure.result(), min(lost, self._timeout)
+            if not (is_missed_ping(error) and await self._reconnects(owed)):
+                return error
 
     async def health(self, timeout: float) -> ShardHealth:
         return wire.decode_health(await self.call("Health", shard_pb2.HealthRequest(), timeout))
 
     async def close(self) -> None:
+        await self._watch_channel.close()
         await self._channel.close()
+
+    async def _hold_health_call(self) -> grpc.aio.AioRpcError:
+        stub: Any = shard_pb2_grpc.ShardStub(self._watch_channel)
+        request = shard_pb2.HealthRequest(wait_seconds=_WATCH_SECONDS)
+        try:
+            while True:
+                await stub.Health(request, metadata=self._metadata)
+        except grpc.aio.AioRpcError as error:
+            return error
+
+    async def _reconnects(self, within: float) -> bool:
+        """Whether the watch's channel connects again. Like a ping, that needs no Python there."""
+        connected = asyncio.create_task(self._watch_channel.channel_ready())
+        try:
+            for wait in Countdown(within):
+                if (await asyncio.wait([connected], timeout=wait))[0]:
+                    return True
+        finally:
+            connected.cancel()
+        return False
 
     def _note(self, error: grpc.aio.AioRpcError) -> None:
         """Keeps the reason for a failed attempt to connect. Raises if waiting cannot help."""
@@ -84,16 +124,38 @@ class Shard:
             )
 
 
-def _open_channel(address: str, config: RouterConfig) -> grpc.aio.Channel:
-    # A shard may freeze just after it has answered a ping, so the wait for the next one counts too.
-    timeout_ms = round(max(config.shard_timeout - _PING_SECONDS, config.shard_timeout / 2) * 1000)
+def is_missed_ping(error: grpc.aio.AioRpcError) -> bool:
+    """gRPC gives a missed ping the same code as a closed connection, so only its words tell."""
+    details = (error.details() or "").lower()
+    lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+    return lost and any(words in details for words in ("ping timeout", "keepalive", "timed out"))
+
+
+async def _time_lost(work: asyncio.Future[Any], window: float) -> float:
+    """Waits for `work`. Returns the length of the router's pauses in or into the last `window`."""
+    pauses: deque[tuple[float, float]] = deque()  # when each ended, and its length
+    while not work.done():
+        before = time.monotonic()
+        await asyncio.wait([work], timeout=_TICK_SECONDS)
+        now = time.monotonic()
+        if now - before > 2 * _TICK_SECONDS:
+            pauses.append((now, now - before))
+        while pauses and pauses[0][0] < now - window:
+            pauses.popleft()
+    return sum(length for _, length in pauses)
+
+
+def _open_channel(
+    address: str, config: RouterConfig, ping_timeout: float | None
+) -> grpc.aio.Channel:
+    timeout_ms = _NEVER if ping_timeout is None else min(_NEVER, round(ping_timeout * 1000))
     options = [
         ("grpc.max_send_message_length", -1),
         ("grpc.max_receive_message_length", -1),
-        # gRPC's own threads answer pings, so a busy shard does and a frozen one does not.
         ("grpc.keepalive_time_ms", round(_PING_SECONDS * 1000)),
         ("grpc.keepalive_timeout_ms", timeout_ms),
         ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.http2.settings_timeout", _NEVER),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.initial_reconnect_backoff_ms", 100),

@@ -1,35 +1,35 @@
-"""A deadline that moves with every step, without the cost of a timer each time."""
+"""A deadline that moves with every step, without the cost of a new timer each time."""
 
 import asyncio
-import math
+
+from shoal_proto.countdown import Countdown
 
 
 class Deadline:
+    """Only the time in which the router runs counts towards it."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._due = self._armed_for = math.inf
+        self._countdown: Countdown | None = None
         self._seconds, self._message = 0.0, ""
         self.missed: asyncio.Future[str] = self._loop.create_future()
 
     def set(self, seconds: float, message: str) -> None:
         """`message` is a format string, which is given the seconds if the deadline is missed."""
         self._seconds, self._message = seconds, message
-        self._due = self._loop.time() + seconds
-        if self._due < self._armed_for:
-            self._arm()
+        self._countdown = Countdown(seconds)
+        if self._timer is None:
+            self._check()
 
     def clear(self) -> None:
-        self._due = math.inf
+        self._countdown = None
 
-    def _arm(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._armed_for = self._due
-        self._timer = self._loop.call_at(self._due, self._expire) if self._due < math.inf else None
-
-    def _expire(self) -> None:
-        if self._due > self._armed_for:
-            self._arm()
-        elif not self.missed.done():
+    def _check(self) -> None:
+        self._timer = None
+        if self._countdown is None or self.missed.done():
+            return
+        if wait := self._countdown.next_wait():
+            self._timer = self._loop.call_later(wait, self._check)
+        else:
             self.missed.set_result(self._message.format(self._seconds))

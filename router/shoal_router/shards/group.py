@@ -19,7 +19,7 @@ from shoal_router.errors import RouterError
 from shoal_router.scheduling.budget import CostModel
 from shoal_router.scheduling.plan import Plan
 from shoal_router.shards import wire
-from shoal_router.shards.connection import Rpc, Shard
+from shoal_router.shards.connection import Rpc, Shard, is_missed_ping
 from shoal_router.shards.deadline import Deadline
 from shoal_router.shards.messages import (
     NewSequence,
@@ -115,6 +115,7 @@ class ShardGroup:
         return wire.decode_step(responses[0])
 
     async def close(self) -> None:
+        self._deadline.clear()
         for watch in self._watches:
             watch.cancel()
         for shard in self._shards:
@@ -214,8 +215,7 @@ def _describe(error: grpc.aio.AioRpcError) -> str:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "it does not answer"
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        # gRPC gives a missed ping the same code as a closed connection, so only its words tell.
-        if "ping timeout" in details or "keepalive" in details:
+        if is_missed_ping(error):
             return "it stopped answering for longer than --shard-timeout"
         return f"the connection to it was lost ({details})"
     return details

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection
 
 from shoal_proto import SHARD_PROTOCOL_VERSION
+from shoal_proto.countdown import Countdown
 from shoal_router.config import RouterConfig
 from shoal_router.errors import RouterError
 from shoal_router.shards.connection import Shard
@@ -47,22 +48,20 @@ async def join(config: RouterConfig, previous: Collection[ShardInfo] = ()) -> li
 
 async def _connect_all(shards: list[Shard], stale_instances: set[str], timeout: float) -> None:
     missing = {asyncio.create_task(shard.connect(stale_instances)): shard for shard in shards}
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + timeout
+    reminder = Countdown(_REMINDER_SECONDS)
     try:
-        while missing:
-            left = deadline - loop.time()
-            if left <= 0:
-                absent = _describe_missing(shards, list(missing.values()))
-                raise RouterError(f"gave up after {timeout:g} s (--startup-timeout) on {absent}")
-            done, _ = await asyncio.wait(
-                missing, timeout=min(left, _REMINDER_SECONDS), return_when=asyncio.FIRST_COMPLETED
-            )
+        for wait in Countdown(timeout):
+            done, _ = await asyncio.wait(missing, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
                 _check_fit(missing.pop(task), len(shards))
-            if not done and left > _REMINDER_SECONDS:
+            if not missing:
+                return
+            if not reminder.next_wait():
                 logger.info("Waiting for %s", ", ".join(each.address for each in missing.values()))
+                reminder = Countdown(_REMINDER_SECONDS)
+        absent = _describe_missing(shards, list(missing.values()))
+        raise RouterError(f"gave up after {timeout:g} s (--startup-timeout) on {absent}")
     finally:
         for task in missing:
             task.cancel()

@@ -2,8 +2,9 @@
 
 import os
 import socket
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import pairwise
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 from torch.nn.functional import pad
 
+from shoal_proto.countdown import Countdown
 from shoal_shard.arithmetic import ceil_div
 from shoal_shard.config import ShardConfig, StartupError
 from shoal_shard.hardware import open_device
@@ -23,38 +25,78 @@ from shoal_shard.hardware.device import Device
 
 _T = TypeVar("_T")
 
+# torch.distributed's timeouts run on while the process is paused, so a Watchdog takes their place.
+_TORCH_TIMEOUT = timedelta(days=20)  # in milliseconds, this still fits in 32 bits
+
 
 class CollectiveError(Exception):
     """Another rank has failed or cannot be reached."""
+
+
+class Watchdog:
+    """Reports a wait for other ranks that outlasts the timeout. It cannot interrupt that wait."""
+
+    def __init__(self, timeout: float, on_stuck: Callable[[Exception], None] | None = None) -> None:
+        self.timeout = timeout
+        self._current: Exception | None = None  # what to report if the wait in progress is stuck
+        if on_stuck:
+            threading.Thread(target=self._watch, args=[on_stuck], daemon=True).start()
+
+    @contextmanager
+    def waiting(self, error: Exception) -> Iterator[None]:
+        self._current = error
+        try:
+            yield
+        finally:
+            self._current = None
+
+    def _watch(self, on_stuck: Callable[[Exception], None]) -> None:
+        while True:
+            error = self._current
+            for wait in Countdown(self.timeout):
+                time.sleep(wait)
+                if self._current is not error:
+                    break
+            else:
+                if error:
+                    return on_stuck(error)
 
 
 class RankGroup:
     """This rank's view of the group. All ranks must call the same collectives in the same order."""
 
     def __init__(
-        self, rank: int = 0, size: int = 1, hardware: Device | None = None, timeout: float = 600.0
+        self,
+        rank: int = 0,
+        size: int = 1,
+        hardware: Device | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
         self.rank = rank
         self.size = size
         self.hardware = hardware or CpuDevice()
         self.device = self.hardware.torch_device
-        self.timeout = timeout
+        self._watchdog = watchdog or Watchdog(600.0)
+        self.timeout = self._watchdog.timeout
         self.waiting = False  # whether this rank is inside a collective
         # The number of ranks on this host, which share its cores and memory.
         self.host_ranks = self.share(socket.gethostname()).count(socket.gethostname())
 
     @classmethod
-    def join(cls, config: ShardConfig) -> "RankGroup":
+    def join(
+        cls, config: ShardConfig, on_stuck: Callable[[Exception], None] | None = None
+    ) -> "RankGroup":
         """Opens this rank's device, and waits for the other ranks.
 
-        The start-up timeout also applies to later collectives. It need not be short, because the
-        router notices a lost rank by itself.
+        If that or a later collective outlasts the start-up timeout, another thread calls
+        `on_stuck`. The timeout need not be short, because the router notices a lost rank by itself.
         """
         hardware = open_device(config)
+        watchdog = Watchdog(config.startup_timeout, on_stuck if config.world_size > 1 else None)
         try:
             if config.world_size > 1:
-                _rendezvous(config, hardware)
-            return cls(config.rank, config.world_size, hardware, config.startup_timeout)
+                _rendezvous(config, hardware, watchdog)
+            return cls(config.rank, config.world_size, hardware, watchdog)
         except (RuntimeError, ValueError, CollectiveError) as error:
             raise StartupError(f"cannot join the other ranks: {_first_line(error)}") from error
 
@@ -97,8 +139,10 @@ class RankGroup:
     @contextmanager
     def _collective(self) -> Iterator[None]:
         self.waiting = True
+        stuck = CollectiveError(f"another rank did not arrive within {self.timeout:g} s")
         try:
-            yield
+            with self._watchdog.waiting(stuck):
+                yield
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -107,30 +151,38 @@ class RankGroup:
             self.waiting = False
 
 
-def _rendezvous(config: ShardConfig, hardware: Device) -> None:
-    timeout = timedelta(seconds=config.startup_timeout)
+def _rendezvous(config: ShardConfig, hardware: Device, watchdog: Watchdog) -> None:
+    stuck = StartupError(
+        f"cannot join the other ranks: they did not all reach {config.rendezvous} within "
+        f"{config.startup_timeout:g} s"
+    )
     if config.rendezvous.startswith("file:"):  # all ranks are on this host, so use loopback
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-    meeting = rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
+    with watchdog.waiting(stuck):
+        meeting = rendezvous(
+            config.rendezvous, config.rank, config.world_size, timeout=_TORCH_TIMEOUT
+        )
+        shared_store = next(meeting)[0]
     # torchrun keeps its store when it restarts the ranks, so each attempt needs its own keys.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"shoal/{attempt}", next(meeting)[0])  # type: ignore[attr-defined]
+    store = dist.PrefixStore(f"shoal/{attempt}", shared_store)  # type: ignore[attr-defined]
     store.set(f"rank/{config.rank}", "here")
-    deadline = time.monotonic() + config.startup_timeout
+    countdown = Countdown(config.startup_timeout)
     while missing := [r for r in range(config.world_size) if not store.check([f"rank/{r}"])]:
-        if time.monotonic() > deadline:
+        if not countdown.next_wait():
             names = ", ".join(f"rank {rank}" for rank in missing)
             raise StartupError(f"{names} did not appear within {config.startup_timeout:g} s")
         time.sleep(0.02)
-    dist.init_process_group(
-        hardware.collectives_backend,
-        store=store,
-        rank=config.rank,
-        world_size=config.world_size,
-        timeout=timeout,
-    )
+    with watchdog.waiting(stuck):
+        dist.init_process_group(
+            hardware.collectives_backend,
+            store=store,
+            rank=config.rank,
+            world_size=config.world_size,
+            timeout=_TORCH_TIMEOUT,
+        )
 
 
 def _first_line(error: Exception) -> str:

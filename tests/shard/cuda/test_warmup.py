@@ -277,3 +277,20 @@ def test_missing_triton_falls_back_unless_it_was_asked_for(config, monkeypatch, 
     assert "FALLING BACK" in caplog.text
     with pytest.raises(StartupError, match=r"needs Triton.*`cuda` extra"):
         create_backend(replace(config, backend="cuda"), RankGroup(), torch.float32)
+
+
+def test_ranks_repeat_a_timing_together_when_one_was_paused(config, use_kernels, monkeypatch):
+    timed, time_step = ([], []), SyntheticSteps._time
+
+    def paused_on_rank_1(self, count, start=0, **options):
+        rank = self._model.backend.group.rank
+        timed[rank].append(start)
+        paused = rank == 1 and start > 0 and timed[rank].count(start) == 1
+        return time_step(self, count, start, **options)._replace(forward=33 if paused else 1)
+
+    monkeypatch.setattr(SyntheticSteps, "_time", paused_on_rank_1)
+    join = partial(ThreadGroup, barrier=threading.Barrier(2, timeout=20), table=[None, None])
+    with ThreadPoolExecutor(2) as pool:
+        warmed = list(pool.map(lambda rank: warm(config, join(rank, PretendGpu())), range(2)))
+    assert timed[0] == timed[1]
+    assert [response.timings.position_seconds for *_, response in warmed] == [0, 0]

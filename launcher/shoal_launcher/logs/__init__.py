@@ -3,16 +3,21 @@
 No message can pass itself off as another log line. In JSON, each record is one line. In text, line
 breaks and terminal control characters are escaped, and each line of a traceback is indented behind
 a `|`.
+
+Logging never blocks. If the reader falls far behind, lines are dropped, and counted in a later one.
 """
 
 import json
 import logging
 import os
 import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, TextIO
+from typing import Any
 
 from shoal_launcher.errors import LaunchError
+from shoal_launcher.logs import relay
+from shoal_launcher.logs.writer import BackgroundWriter
 from shoal_launcher.settings.declarations import Settings
 
 _PACKAGES = ("shoal_launcher", "shoal_router", "shoal_shard")
@@ -26,7 +31,10 @@ _LEVELS = {
     "critical": logging.CRITICAL,
     "off": logging.CRITICAL,
 }
+_ENCODING = getattr(sys.stdout, "encoding", "utf-8")
 _STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+
+_last_steps: list[Callable[[], None]] = []  # what `finish` has to do
 
 
 class JsonFormatter(logging.Formatter):
@@ -71,6 +79,45 @@ def _escape(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+class BackgroundHandler(logging.Handler):
+    """Formats a record at once, and leaves the writing to a BackgroundWriter."""
+
+    def __init__(self, descriptor: int, formatter: logging.Formatter) -> None:
+        super().__init__()
+        self.setFormatter(formatter)
+        self._writer = BackgroundWriter(descriptor, self._describe_loss)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._writer.write(self._encode(record))
+        except Exception:
+            self.handleError(record)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def _encode(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode(_ENCODING, "backslashreplace")
+
+    def _describe_loss(self, lines: int) -> bytes:
+        message = f"Dropped {lines} log lines: the log was not being read, or could not be written"
+        fields = {"name": __name__, "levelname": "WARNING", "msg": message, "dropped_lines": lines}
+        return self._encode(logging.makeLogRecord(fields))
+
+
+class _FatalHandler(BackgroundHandler):
+    """Lets the ordinary log go first, so that a fatal error is last if both share a reader."""
+
+    def __init__(self, formatter: logging.Formatter, ordinary: logging.Handler) -> None:
+        super().__init__(2, formatter)
+        self.setLevel(logging.CRITICAL)
+        self._ordinary = ordinary
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._ordinary.flush()
+        super().emit(record)
+
+
 def wants_json(settings: Settings) -> bool:
     disabled = os.environ.get("JSON_OUTPUT_DISABLE", "").lower() in ("1", "true")
     return settings.json_output and not disabled
@@ -89,16 +136,23 @@ def parse_level(text: str) -> int:
     return min(_LEVELS[name] for name in names)
 
 
-def configure(settings: Settings, role: str, rank: int | None) -> None:
-    """Sends logs to stdout, as TGI does. A fatal error (CRITICAL) goes to stderr instead."""
+def configure(settings: Settings, role: str, rank: int | None, *, supervised: bool) -> None:
+    """Sends logs to stdout, as TGI does. A fatal error (CRITICAL) goes to stderr instead.
+
+    So does anything that a library prints. The launcher drains the stderr of a `supervised`
+    process, and any other process relays its own.
+    """
     formatter = (JsonFormatter if wants_json(settings) else TextFormatter)(role, rank)
-    # The launcher must not redirect its stdout, because its children inherit it.
-    stdout = sys.stdout if role == "launcher" else _claim_stdout()
-    ordinary, fatal = logging.StreamHandler(stdout), logging.StreamHandler(sys.stderr)
+    ordinary = BackgroundHandler(os.dup(1), formatter)
     ordinary.addFilter(lambda record: record.levelno < logging.CRITICAL)
-    fatal.setLevel(logging.CRITICAL)
-    for handler in (ordinary, fatal):
-        handler.setFormatter(formatter)
+    fatal = _FatalHandler(formatter, ordinary)
+    _last_steps[:] = [ordinary.flush, fatal.flush]
+    if not supervised and relay.stderr_may_block():
+        _last_steps.append(relay.start(outlives_a_crash=role != "launcher"))
+    if role == "launcher":  # it must keep its descriptor 1, which its children inherit
+        sys.stdout = sys.stderr
+    else:
+        os.dup2(2, 1)
     logging.basicConfig(handlers=[ordinary, fatal], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     level = parse_level(settings.log_level)
@@ -107,8 +161,7 @@ def configure(settings: Settings, role: str, rank: int | None) -> None:
         logging.getLogger(package).setLevel(level)
 
 
-def _claim_stdout() -> TextIO:
-    """Returns a stream to stdout for log records, and redirects all other output to stderr."""
-    stream = os.fdopen(os.dup(1), "w", errors="backslashreplace")
-    os.dup2(2, 1)
-    return stream
+def finish() -> None:
+    """Writes out what is still queued, before an exit. It gives up on a reader that is stuck."""
+    for step in _last_steps:
+        step()
