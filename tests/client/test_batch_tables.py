@@ -55,7 +55,7 @@ def columnar(form, table):
     "lines",
     [
         ["Define these: mass, inputs, force", "Greet me", "Name a cat, a dog"],
-        ["Sort the following words now; messages; cats", "Greet me"],
+        ["Sort all the following words; messages; cats", "Greet me"],
         ["Greet me", "cats, inputs, dogs", "Bye"],
     ],
 )
@@ -73,7 +73,9 @@ def test_commas_in_one_column_do_not_make_a_header(read, lines):
         ("Define these: mass, inputs, force\nHi\na, b", 1, ["b"]),
         ("kind,text\nnote,Hi\nprompt,Ho\nnote,Ha", 3, ["note"]),
         ("word\ncat\ndog\ninputs\nfox", 4, ["fox"]),
-        ("prompt\nHi\nprompt\nHo", 1, ["Hi", "prompt", "Ho"]),
+        ("n,question\n1,Why not\n2,inputs\n3,How so", 3, ["How so"]),
+        ("prompt\nHi\nHa\nprompt\nHo", 1, ["Hi", "Ha", "prompt", "Ho"]),
+        ("Prompt\nprompt\nHo", 2, ["Ho"]),
     ],
 )
 def test_a_header_in_doubt_stops_the_job_until_it_is_named(read, table, header_line, expected):
@@ -88,13 +90,14 @@ def test_a_header_in_doubt_stops_the_job_until_it_is_named(read, table, header_l
     [
         "Prompt\nname,prompt",
         "Prompts, March\nname,prompt",
-        "Made by,Ann\n\nname,prompt",
+        "Made by,Ann\nname,prompt",
+        "Prompt\n\nname, prompt",
         "# one,two\nname,prompt",
         "name, prompt",
     ],
 )
 def test_a_plain_header_under_a_title_is_no_doubt(read, top):
-    assert prompts(read("p.csv", f"{top}\nAnn,Hi\nBo,Ho\n")) == ["Hi", "Ho"]
+    assert prompts(read("p.csv", f"{top}\nAnn,Say hi\nBo,Ho\n")) == ["Say hi", "Ho"]
 
 
 def test_a_piped_table_is_not_answered_line_by_line(read):
@@ -104,7 +107,7 @@ def test_a_piped_table_is_not_answered_line_by_line(read):
 
 def test_fuzz_one_column_gives_every_prompt_or_stops(read):
     rng, answered = random.Random(0), 0
-    words = ["inputs", "messages", "cat", "Name these: fish", "one more red old boat", "dog"]
+    words = ["inputs", "messages", "cat", "Name these: fish", "one more red old sailing boat", "dog"]
     for _ in range(400):
         lines = [
             rng.choice([", ", "; "]).join(rng.choices(words, k=rng.randint(1, 3)))

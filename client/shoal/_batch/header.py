@@ -14,7 +14,7 @@ from shoal._batch.cells import distinct_titles, field_name
 
 SEARCHED_LINES = 50
 _MAX_TITLE_LINES = 2  # directly above a one-column header, with no blank line between
-_MAX_WORDS_IN_A_NAME = 3
+_MAX_WORDS_IN_A_NAME = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +69,7 @@ def choose_header(
         return None
     first = candidates[0]
     if len(first.names) == 1:
+        _refuse_two_lone_headers(candidates)
         wide = next((each for each in candidates if len(each.names) > 1), None)
         if wide and _is_under_a_title(wide, first, neighbours(wide), query):
             return wide
@@ -90,6 +91,22 @@ def without_trailing_blanks(cells: list[str]) -> list[str]:
     return cells
 
 
+def _refuse_two_lone_headers(candidates: Sequence[SplitLine]) -> None:
+    """As in "Prompt", which may be a title, over "prompt"."""
+    if len(candidates) > 1:
+        first, second = candidates[:2]
+        if len(second.names) == 1 and second.number <= first.number + _MAX_TITLE_LINES:
+            raise _either(first, second)
+
+
+def _either(first: SplitLine, second: SplitLine) -> BatchError:
+    return BatchError(
+        f"the header may be line {first.number}, over one column of prompts, or line "
+        f"{second.number}, under a title. Say which with --header-line {first.number} or "
+        f"--header-line {second.number}"
+    )
+
+
 def _is_under_a_title(
     wide: SplitLine, lone: SplitLine, others: Sequence[SplitLine], query: HeaderQuery
 ) -> bool:
@@ -97,16 +114,13 @@ def _is_under_a_title(
     adjacent = not any(lone.number < each.number < wide.number for each in others)
     fits = _rows_fit(wide, others)
     named = wide.has_any(query.id_names) and not _is_a_sentence(wide)
-    if named or (fits and not wide.spaced):
+    set_apart = wide.number > lone.number + 1 and not _is_a_sentence(wide)
+    if named or (fits and (set_apart or not wide.spaced)):
         if adjacent:
             return True
     elif not adjacent or (_is_a_sentence(wide) and not fits):
         return False
-    raise BatchError(
-        f"the header may be line {lone.number}, over one column of prompts, or line {wide.number}, "
-        f"over {len(wide.names)} columns. Say which with --header-line {lone.number} or "
-        f"--header-line {wide.number}"
-    )
+    raise _either(lone, wide)
 
 
 def _may_be_a_prompt(header: SplitLine, others: Sequence[SplitLine], query: HeaderQuery) -> bool:
@@ -125,9 +139,14 @@ def _may_be_under_rows(header: SplitLine, others: Sequence[SplitLine], query: He
     above = [line for line in above if not line.cells[0].startswith(("#", "```"))]
     if len(header.names) == 1:
         return len(above) > _MAX_TITLE_LINES
-    return any(
-        len(line.names) == len(header.names) and line.spaced == header.spaced for line in above
-    )
+    if not any(len(line.names) == len(header.names) for line in above):
+        return False
+    # "Made by,Ann" over "name,prompt" is as wide as the table, and yet a title. A real header has
+    # no number in it, and its prompts are more than single words.
+    at = next(at for at, name in enumerate(header.names) if name in query.prompt_names)
+    below = (each.cells[at : at + 1] for each in others if each.number > header.number)
+    has_prompts = any(len(cell.split()) > 1 for cells in below for cell in cells)
+    return not has_prompts or any(name.isdigit() for name in header.names)
 
 
 def _rows_fit(header: SplitLine, others: Sequence[SplitLine]) -> bool:
