@@ -19,6 +19,8 @@ from pydantic import (
     ValidationError,
     with_config,
 )
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
 from shoal._errors import InvalidRequestError
@@ -202,9 +204,19 @@ def wire_parameters(checked: Mapping[str, Any]) -> pb.Parameters:
     return pb.Parameters(**fields)
 
 
+class _ClosedSchema(GenerateJsonSchema):
+    """Rules out the keys that a class would ignore, which a model may otherwise add without end."""
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        generated = super().model_schema(schema)
+        if "properties" in generated:
+            generated.setdefault("additionalProperties", False)
+        return generated
+
+
 @lru_cache(maxsize=64)
 def _schema_of(model: type[BaseModel]) -> str:
-    return _json_text(model.model_json_schema())
+    return _json_text(model.model_json_schema(schema_generator=_ClosedSchema))
 
 
 def _chat_options(options: dict[str, Any]) -> pb.Chat:

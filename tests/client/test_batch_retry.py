@@ -18,6 +18,7 @@ from tests.client.stand_in import hold
 from tests.e2e.harness import wait_until
 
 RELEASED = Path(__file__).parent / "batch_version_1_mixed"
+SCHEMA = "--json-schema", "{}"
 ROWS = ["a", "!INTERNAL", "b", "", "c"]
 MENDED = ["a", "x", "b", "y", "c"]
 
@@ -35,12 +36,6 @@ def stop_at_the_limit(request, response):
     """Each character is a token."""
     if len(response.text) > (limit := request.parameters.max_new_tokens):
         response.text, response.finish_reason = response.text[:limit], pb.FINISH_REASON_LENGTH
-
-
-@pytest.fixture
-def schema(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("schema") / "schema.json").write_text("{}")
-    return "--json-schema", str(path)
 
 
 @pytest.mark.parametrize(
@@ -64,24 +59,24 @@ def test_what_counts_as_cut(parameters, answer, cut):
     assert is_cut({"finish_reason": "length"} | answer, parameters) is cut
 
 
-def test_cut_json_is_reported_and_redone_with_a_higher_limit(folder, stand_in, schema):
+def test_cut_json_is_reported_and_redone_with_a_higher_limit(folder, stand_in):
     stand_in.after = stop_at_the_limit
     write(folder, ["[1]", "[1, 2, 3]", "[]"])
-    said = folder.run(*schema, "--max-new-tokens", "4", status=1)
+    said = folder.run(*SCHEMA, "--max-new-tokens", "4", status=1)
     assert "2 answered, 0 failed, 1 cut short" in said and "--retry-failed" in said
     assert [row.get("cut") for row in folder.rows] == [None, True, None]
-    folder.assert_refused("add --retry-failed", *schema, "--max-new-tokens", "9")
+    folder.assert_refused("add --retry-failed", *SCHEMA, "--max-new-tokens", "9")
     folder.output.chmod(0o640)
 
-    assert "3 answered, 0 failed" in folder.run(*schema, "--max-new-tokens", "9", "--retry-failed")
+    assert "3 answered, 0 failed" in folder.run(*SCHEMA, "--max-new-tokens", "9", "--retry-failed")
     assert stand_in.prompts[1:] == ["[1, 2, 3]"]  # after the trial of the flags
     assert texts(folder) == ["[1]", "[1, 2, 3]", "[]"]
     assert folder.output.stat().st_mode & 0o777 == 0o640
     for limit in "49":
-        folder.run(*schema, "--max-new-tokens", limit)
+        folder.run(*SCHEMA, "--max-new-tokens", limit)
         assert not stand_in.requests
     folder.output.unlink()
-    assert "3 answered" in folder.run(*schema, "--max-new-tokens", "9")
+    assert "3 answered" in folder.run(*SCHEMA, "--max-new-tokens", "9")
 
 
 def test_plain_text_at_the_limit_is_an_answer(folder, stand_in):
@@ -195,12 +190,12 @@ def test_other_weights_are_refused_and_another_folder_is_not(folder, stand_in):
 
 
 @pytest.fixture
-def released(folder, stand_in, schema):
+def released(folder, stand_in):
     """A job that Shoal 0.1.0 was killed in, with cut JSON and rows that only it could not parse."""
     shutil.copytree(RELEASED, folder.output.parent, dirs_exist_ok=True)
     folder.input = folder.input.with_name("in.jsonl")
     stand_in.after, stand_in.info.model_fingerprint = stop_at_the_limit, "aa"
-    return lambda *flags, **options: folder.run(*schema, *flags, **options)
+    return lambda *flags, **options: folder.run(*SCHEMA, *flags, **options)
 
 
 def test_a_released_job_resumes_whole_and_gains_a_fingerprint(folder, stand_in, released):

@@ -107,7 +107,14 @@ def test_a_piped_table_is_not_answered_line_by_line(read):
 
 def test_fuzz_one_column_gives_every_prompt_or_stops(read):
     rng, answered = random.Random(0), 0
-    words = ["inputs", "messages", "cat", "Name these: fish", "one more red old sailing boat", "dog"]
+    words = [
+        "inputs",
+        "messages",
+        "cat",
+        "Name these: fish",
+        "one more red old sailing boat",
+        "dog",
+    ]
     for _ in range(400):
         lines = [
             rng.choice([", ", "; "]).join(rng.choices(words, k=rng.randint(1, 3)))
@@ -173,6 +180,13 @@ def test_parquet_and_arrow_are_read_whatever_their_name(read, form):
         read("p", content, format="text")
     with pytest.raises(BatchError, match="cannot be read as"):
         read("p", content[: len(content) // 2])
+
+
+@pytest.mark.parametrize("name", ["p.parquet", "p.arrow", "p.xlsx"])
+def test_text_in_place_of_a_table_is_not_answered(read, name):
+    with pytest.raises(BatchError, match="Git LFS"):
+        read(name, "oid sha256:00\nsize 12\n")
+    assert prompts(read(name, "Hi", format="text")) == ["Hi"]
 
 
 def test_a_workbook_gives_the_rows_of_its_csv(read):

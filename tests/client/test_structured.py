@@ -25,7 +25,8 @@ class Fish(pydantic.BaseModel):
 def test_a_class_is_sent_as_its_schema_and_parses_the_answer(client, stand_in):
     text, fish = '{"legs": 0}', Fish(LEGS=0)
     assert client.generate(text, json_schema=Fish).parsed == fish
-    assert json.loads(stand_in.requests[0].parameters.json_schema) == Fish.model_json_schema()
+    sent = json.loads(stand_in.requests[0].parameters.json_schema)
+    assert sent == Fish.model_json_schema() | {"additionalProperties": False}
     assert list(client.stream(text, json_schema=Fish))[-1].response.parsed == fish
     items = [text, None, shoal.Request(text, json_schema={}), text]
     first, _, own, last = client.generate_many(items, json_schema=Fish, return_errors=True)

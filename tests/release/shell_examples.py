@@ -14,6 +14,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import openpyxl
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -131,9 +132,18 @@ def test_the_default_server_and_its_clients(terminal, tmp_path):
 
 def test_a_batch_with_a_server_of_its_own(terminal, tmp_path):
     download(SMOLLM)
-    (tmp_path / "reviews.csv").write_text('id,review\n7,"The rod is light, and it casts far."\n')
-    [row] = terminal.answers(example("table batch"))
-    assert row["id"] == "7" and row["generated_text"]
+    review = "It is light, and it casts far."
+    (tmp_path / "reviews.csv").write_text(f'product,review\nrod,"{review}"\n')
+    terminal.run(example("table batch"))
+    header, row = openpyxl.load_workbook(tmp_path / "rated.xlsx").active.values
+    assert header[:4] == ("product", "review", "label", "score")
+    assert row[:2] == ("rod", review) and row[2] in ("positive", "negative") and 1 <= row[3] <= 5
+
+
+def test_a_server_from_python(terminal):
+    download(SMOLLM)
+    [program] = blocks("docs/client.md", "py")
+    assert "Paris" in terminal.run("python -", stdin=program)
 
 
 def test_tgis_launcher(terminals):

@@ -111,8 +111,11 @@ def _records(
     form = binary_format(file)
     if form and options.format not in (None, form):
         raise BatchError(f"the input is not text, but {form}: leave out --format {options.format}")
-    if not form and options.format in _BINARY_FORMATS:
-        raise BatchError(f"the input is not {options.format}: leave out --format")
+    if not form and (claimed := options.format or suffix.lstrip(".")) in _BINARY_FORMATS:
+        raise BatchError(
+            f"the input does not begin as {claimed} files do. It may be damaged, or a Git LFS "
+            "pointer. If it is text, name its format with --format"
+        )
     if options.sheet is not None and form != "xlsx":
         raise BatchError("--sheet needs an xlsx workbook, and the input is not one")
     if form == "xlsx":

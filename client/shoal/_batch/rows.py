@@ -106,7 +106,10 @@ class RowParser:
         row = Row(record.line, cells=self._cells(record))
         try:
             fields = self._fields(record)
-            row.id = _id(_pop_one(fields, self.id_fields)[1])
+            id_name, given_id = _pop_one(fields, self.id_fields)
+            row.id = _id(given_id)
+            if self._template and id_name in self._template.columns:
+                fields[id_name] = given_id
             if record.error is None:
                 self._fill(row, fields)
         except InvalidRequestError as error:

@@ -102,11 +102,17 @@ def remote_options(command: Callback) -> Callback:
     return gather
 
 
-def _read_schema(_context: click.Context, _option: click.Parameter, path: Path | None) -> Any:
+def _read_schema(_context: click.Context, _option: click.Parameter, value: str | None) -> Any:
+    """The value is a file's name, or the schema itself."""
+    if value is None:
+        return None
+    is_inline = value.lstrip().startswith("{")
     try:
-        return json.loads(path.read_bytes()) if path else None
+        return json.loads(value if is_inline else Path(value).read_bytes())
+    except OSError as error:
+        raise click.BadParameter(f"cannot read {value}: {error.strerror}") from None
     except ValueError as error:
-        raise click.BadParameter(f"{path} is not JSON: {error}") from None
+        raise click.BadParameter(f"{'this' if is_inline else value} is not JSON: {error}") from None
 
 
 def _flag_type(named: NamedParameter) -> Any:
@@ -140,9 +146,10 @@ def _generation_flags(max_new_tokens: int | None) -> dict[str, dict[str, Any]]:
         "ignore_eos": {"is_flag": True, "help": "Keep generating after an end-of-sequence token."},
         "truncate": {"type": count, "help": "Keep only this many of the prompt's last tokens."},
         "json_schema": {
-            "type": EXISTING_FILE,
+            "type": click.Path(),
+            "metavar": "FILE|JSON",
             "callback": _read_schema,
-            "help": "Answer in JSON that satisfies the schema in this file.",
+            "help": "Answer in JSON that satisfies this schema.",
         },
         "regex": {"help": "Answer in text that matches this."},
         "adapter_id": {"help": "Use this LoRA adapter."},
