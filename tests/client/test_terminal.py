@@ -24,7 +24,8 @@ from tests.client.test_commands import run
     ],
 )
 def test_piped_text_goes_before_the_prompt(stand_in, arguments, sent):
-    assert run(generate, stand_in, *arguments, stdin="text\n").exit_code == 0
+    result = run(generate, stand_in, *arguments, stdin="text\n")
+    assert ("</dev/null" in result.stderr) == ("-" not in arguments)
     assert stand_in.prompts == [sent]
 
 

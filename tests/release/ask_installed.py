@@ -38,7 +38,8 @@ def over_http(url):
 
 def from_the_terminal(address):
     command = [PROGRAMS / "shoal", "generate", PROMPT, "--max-new-tokens", "4", "--server", address]
-    return subprocess.check_output(command, text=True, timeout=60).removesuffix("\n")
+    said = subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=60)
+    return said.removesuffix("\n")
 
 
 def main():

@@ -61,8 +61,10 @@ def generate(
         raise click.UsageError('give a prompt, as in: shoal generate "Once upon a time"')
     if prompt is None or prompt == "-":
         prompt = _read_stdin()
-    elif dash or _stdin_has_text():
-        prompt = "\n\n".join(filter(None, [_read_stdin(), prompt]))
+    elif (dash or _stdin_has_text()) and (piped := _read_stdin()):
+        prompt = f"{piped}\n\n{prompt}"
+        if not dash:  # the text may have been meant for a loop around this command
+            note("[Standard input goes before the prompt. To leave it unread, add </dev/null.]")
     is_chat = as_chat or bool(system) or asks_for_reasoning(parameters)
     messages = [*_system_messages(system), {"role": "user", "content": prompt}]
     answer = _Answer()
