@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
+from shoal_proto.countdown import Countdown
 from shoal_router.api.grpc.server import serving_grpc
 from shoal_router.api.http.server import serving_http
 from shoal_router.api.ports import Port
@@ -74,6 +75,7 @@ def _allow_many_connections() -> None:
 def _on_signal(number: int, stop: asyncio.Event) -> None:
     if stop.is_set():
         logger.warning("Second signal: exiting without waiting for open requests")
+        logging.shutdown()  # or that line may still be in the log's backlog
         os._exit(128 + number)
     stop.set()
 
@@ -124,7 +126,10 @@ async def _drain(service: Service, failed: asyncio.Task[RouterError]) -> None:
     logger.info("Stopping: open requests have %g s to finish", timeout)
     service.engine.stop_recovering()
     drained = asyncio.create_task(service.drain())
-    await _first(drained, failed, timeout=timeout)
+    for wait in Countdown(timeout):
+        await _first(drained, failed, timeout=wait)
+        if drained.done() or failed.done():
+            break
     drained.cancel()
     service.engine.stop(f"the server is stopping, and this request took over {timeout:g} s more")
 
