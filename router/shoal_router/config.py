@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+# Each is a module in chat/formats. The first that recognises a template is chosen for it.
+CHAT_FORMATS = ("harmony", "gemma4", "mistral", "glm", "qwen-xml", "hermes", "llama3", "plain-json")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
@@ -15,6 +18,7 @@ class RouterConfig:
     trust_remote_code: bool
     tokenizer_config_path: Path | None
     chat_template: Path | None
+    chat_format: str | None  # one of CHAT_FORMATS
 
     shards: tuple[str, ...]  # unix:/path or host:port, in any order
     shard_secret: str | None

@@ -26,6 +26,7 @@ from shoal_launcher.settings.flags import (
     Role,
 )
 from shoal_launcher.settings.tgi import TgiSettings
+from shoal_router.config import CHAT_FORMATS
 from shoal_shard.config import BACKENDS
 
 # Which commands take a flag. `shoal serve` also takes those marked ROUTER or SHARDS, and forwards
@@ -82,6 +83,10 @@ class ModelSettings:
     )] = None
     chat_template: Annotated[Path | None, Flag(
         ROUTER, FILE, "A Jinja chat template to use in place of the model's.", shoal_only=True,
+    )] = None
+    chat_format: Annotated[str | None, Flag(
+        ROUTER, Choice(CHAT_FORMATS), "The syntax in which the model writes tool calls.",
+        default_text="the chat template's", shoal_only=True,
     )] = None
     huggingface_hub_cache: Annotated[Path | None, Flag(
         ALL, FOLDER, "Where downloads are kept.", default_text="$HF_HOME/hub",

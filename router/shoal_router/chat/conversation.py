@@ -8,6 +8,7 @@ from shoal_router.errors import Refused
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
+SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Tool:
     def name(self) -> str:
         return str(self.function["name"])
 
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.function.get("strict"))
+
 
 @dataclass(frozen=True)
 class NamedTool:
@@ -56,6 +61,12 @@ class Chat:
     reasoning_effort: str | None = None
     thinking: bool | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def continued_text(self) -> str | None:
+        """A final message of the assistant's is continued, unless it has calls."""
+        last = self.messages[-1]
+        return last.content or "" if last.role == "assistant" and not last.tool_calls else None
 
 
 def check_chat_size(messages: int, tools: int) -> None:

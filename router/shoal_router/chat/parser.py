@@ -1,25 +1,84 @@
-"""Turns the events of one choice into the parts of a reply."""
+"""Turns the events of one choice into the parts of a reply.
 
-from shoal_router.chat.parts import TOOL_CALLS, CallArguments, CallStart, End, Part, Text
-from shoal_router.chat.reply import ReplyParser
-from shoal_router.chat.tools import ToolUse
-from shoal_router.request import Event
+For any tokens at all:
+- the parts, joined, do not depend on how the text was cut into tokens or held back;
+- nothing raises. Output that the grammar does not allow gives no call, or an unfinished one;
+- a reply with no reasoning and no call comes out as it went in.
+"""
+
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+
+from shoal_router.chat.formats.base import Format
+from shoal_router.chat.markers import Markers
+from shoal_router.chat.parts import TOOL_CALLS, End, Part
+from shoal_router.chat.reader import Reader, ReplyEnded
+from shoal_router.chat.turn import Turn
+from shoal_router.request import Event, FinishReason, Token
+
+
+class _MarkerToken(NamedTuple):
+    """Its place in the detokenised text. A special token usually takes up none of it."""
+
+    start: int
+    stop: int
+    stand_in: str
 
 
 class Parser:
-    def __init__(self, use: ToolUse | None) -> None:
-        self._reply = ReplyParser(use)
+    """The text comes from the events, which stop strings delay, and the markers from the tokens."""
+
+    def __init__(self, format_: Format, markers: Markers, turn: Turn) -> None:
+        self._markers = markers
+        self._reader = Reader(markers)
+        self._reading = format_.read(self._reader, turn)
+        self._marker_tokens: deque[_MarkerToken] = deque()
+        self._generated = 0  # characters that the tokens have made
+        self._passed_on = 0  # characters that the reader has been given
+        self._held = ""  # the start of a marker, whose end a stop string still holds back
 
     def feed(self, event: Event) -> list[Part]:
         """The parts that this event completes. The event with `finish` gives `End` last."""
-        delta = self._reply.feed(event.text, last=event.finish is not None)
-        parts: list[Part] = [Text(delta.text)] if delta.text else []
-        for call in delta.calls:
-            if call.opens:
-                parts.append(CallStart(call.index, call.opens.id, call.opens.name))
-            if call.arguments:
-                parts.append(CallArguments(call.index, call.arguments))
+        reader = self._reader
+        if event.token:
+            reader.tokens += 1
+            self._note(event.token, event.text)
+        reader.unread += self._with_stand_ins(event.text)
+        if event.finish:
+            reader.unread += self._held
+            reader.ended = True
+            reader.cut_short = event.finish.reason != FinishReason.EOS_TOKEN
+        with suppress(ReplyEnded):
+            next(self._reading, None)
+        parts = reader.take_parts()
         if event.finish:
             reason = event.finish.reason
-            parts.append(End(TOOL_CALLS if self._reply.ends_in_calls(reason) else reason, 0))
+            called = reader.calls_are_whole and reason != FinishReason.LENGTH
+            parts.append(End(TOOL_CALLS if called else reason, reader.reasoning_tokens))
         return parts
+
+    def _note(self, token: Token, text: str) -> None:
+        reader = self._reader
+        # If the request keeps special tokens, there is more text than the other tokens have made.
+        if token.special and self._passed_on + len(self._held + text) > self._generated:
+            reader.keeps_special_tokens = True
+        is_in_text = reader.keeps_special_tokens or not token.special
+        self._generated += len(token.text) * is_in_text
+        marker = self._markers.texts.get(token.id)
+        if marker and token.text.endswith(marker):
+            start = self._generated - len(marker) * is_in_text
+            stand_in = self._markers.stand_ins[marker]
+            self._marker_tokens.append(_MarkerToken(start, self._generated, stand_in))
+
+    def _with_stand_ins(self, text: str) -> str:
+        """The next text for the reader, with a stand-in for each marker that it has reached."""
+        text, offset, pieces = self._held + text, self._passed_on, []
+        waiting = self._marker_tokens
+        while waiting and waiting[0].stop <= offset + len(text):
+            marker = waiting.popleft()
+            pieces += [text[: marker.start - offset], marker.stand_in]
+            text, offset = text[marker.stop - offset :], marker.stop
+        count = min(waiting[0].start - offset, len(text)) if waiting else len(text)
+        self._held, self._passed_on = text[count:], offset + count
+        return "".join(pieces) + text[:count]

@@ -1,34 +1,27 @@
-"""Makes a model call tools: an instruction asks for one format, and a grammar enforces it.
+"""Which tools a reply may call, and the grammar of their arguments.
 
-A call is always `{"name": "f", "arguments": {...}}`, spelt exactly so. Bare calls are the whole
-reply, one to a line. A model trained to put them between <tool_call> tags does that, and may write
-text first. `reply.py` reads what these grammars allow.
+A strict tool is held to its whole schema, or refused. Any other tool is never refused for its
+schema: it is held to as much of it as can be enforced and fits in the grammar.
 """
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from shoal_router.chat.arguments.schema import Parameters, read_parameters
+from shoal_router.chat.arguments.shapes import ANY_OBJECT, ANYTHING, Object, Shape
+from shoal_router.chat.arguments.trial import Trials, compiles
 from shoal_router.chat.conversation import Chat, NamedTool, Tool
+from shoal_router.chat.formats.base import Format
+from shoal_router.chat.markers import Markers
+from shoal_router.chat.rules import Rules, TooLarge, one_of
 from shoal_router.errors import ToolError, shown
-from shoal_router.request import Grammar
+from shoal_router.text.grammar_source import MAX_GRAMMAR_CHARACTERS
 
-OPENING_TAG = "<tool_call>"
-CLOSING_TAG = "</tool_call>"
 MAX_NAME_CHARACTERS = 128
 
-_COMBINATORS = frozenset({"allOf", "anyOf", "oneOf", "$ref"})
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-@dataclass(frozen=True)
-class Tags:
-    """Token ids. A grammar's text matches no added token, so each must be allowed by its id."""
-
-    opening: int
-    closing: int
-    others: Sequence[int]  # added tokens that are ordinary text, such as <think>
+# The rest is for the tools' names, the reasoning and a response format.
+_MAX_STRICT_CHARACTERS = MAX_GRAMMAR_CHARACTERS - 10_000
+_MAX_LENIENT_CHARACTERS = MAX_GRAMMAR_CHARACTERS - 50_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,46 +29,18 @@ class ToolUse:
     """What one reply may call."""
 
     tools: Sequence[Tool]
-    optional: bool
+    required: bool
     several: bool
-    tags: Tags | None
-
-    def instruction(self) -> str:
-        if self.tags and self.optional:
-            return ""  # the template has said it, in the words that the model was trained on
-        if self.tags:
-            return "Reply with a tool call."
-        form = '{"name": <its name>, "arguments": <an object>}'
-        how = f"reply with only this JSON{', one line for each call' * self.several}: {form}"
-        if self.optional:
-            return f"If you need a tool, {how}\nOtherwise reply in plain text."
-        return f"Call a tool. To do so, {how}"
-
-    def grammar(self) -> Grammar:
-        rules = self._tagged_rules(self.tags) if self.tags else self._bare_rules()
-        rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(self.tools))))
-        for i, tool in enumerate(self.tools):
-            head = json.dumps(_head(tool.name))
-            rules.append(f'call_{i}: {head} %json {json.dumps(_arguments_schema(tool))} "}}"')
-        return Grammar("lark", "\n".join(rules))
-
-    def _bare_rules(self) -> list[str]:
-        calls = '" "? call' + r' ("\n" call)*' * self.several
-        if not self.optional:
-            return [f"start: {calls}"]
-        return [f"start: TEXT? | {calls}", r"TEXT: /[ \t\r\n]*[^{ \t\r\n](?s:.*)/"]
-
-    def _tagged_rules(self, tags: Tags) -> list[str]:
-        calls = "tagged" + r' ("\n" tagged)*' * self.several
-        tagged = rf'tagged: <[{tags.opening}]> "\n" call "\n" <[{tags.closing}]>'
-        if not self.optional:
-            return [f"start: {calls}", tagged]
-        others = f" | <[{','.join(map(str, tags.others))}]>" if tags.others else ""
-        text = f"TEXT: /(?s:.+)/ & ~/(?s:.*){OPENING_TAG}(?s:.*)/"
-        return [f"start: (TEXT{others})* ({calls})?", tagged, text]
 
 
-def tool_use(chat: Chat, tags: Tags | None) -> ToolUse | None:
+@dataclass(frozen=True)
+class CompiledTools:
+    rules: Rules  # never added to: copy it
+    arguments: Mapping[str, str]  # by each tool's name, the rule for its arguments
+    shapes: Mapping[str, Shape]
+
+
+def tool_use(chat: Chat, format_: Format) -> ToolUse | None:
     """None if the reply is to be plain text. Raises ToolError."""
     choice, tools = chat.tool_choice, chat.tools
     if choice == "none" or (choice == "auto" and not tools):
@@ -85,18 +50,93 @@ def tool_use(chat: Chat, tags: Tags | None) -> ToolUse | None:
     _check_names([tool.name for tool in tools])
     several = chat.parallel_tool_calls
     if several is None:
-        several = tags is not None and choice in ("auto", "required")
+        several = format_.calls_several and choice in ("auto", "required")
     if choice not in ("auto", "required"):
         tools = [_named(tools, choice.name if isinstance(choice, NamedTool) else choice)]
-    return ToolUse(tools=tools, optional=choice == "auto", several=several, tags=tags)
+    several = several and format_.can_call_several
+    return ToolUse(tools=tools, required=choice != "auto", several=several)
 
 
-def spell_call(name: str, arguments: str) -> str:
-    return f"{_head(name)}{arguments}}}"
+def compile_tools(tools: Sequence[Tool], format_: Format, markers: Markers) -> CompiledTools:
+    """Blocks. Raises ToolError for a strict tool."""
+    if not tools:
+        return CompiledTools(Rules(markers), {}, {})
+    parameters = {
+        tool.name: read_parameters(_schema(tool), strict=tool.is_strict) for tool in tools
+    }
+    shapes = {name: each.shape for name, each in parameters.items()}
+    # Constraints that each compile may be too much together. Then the next attempt drops detail.
+    for least_simplified in range(3):
+        compiler = _Compiler(format_, markers)
+        # If the grammar fills up, it is the largest of the lenient tools that lose detail.
+        for tool in sorted(tools, key=lambda tool: (not tool.is_strict, len(str(_schema(tool))))):
+            if tool.is_strict:
+                compiler.add_strict(tool.name, parameters[tool.name])
+            else:
+                compiler.add_lenient(tool.name, shapes[tool.name], least_simplified)
+        if compiles(compiler.rules.grammar(one_of(compiler.arguments.values()))):
+            arguments = {name: compiler.arguments[name] for name in shapes}
+            return CompiledTools(compiler.rules, arguments, shapes)
+    raise ToolError(
+        "the schemas of the strict tools are too complex to enforce together: "
+        "simplify them, or leave out `strict`"
+    )
 
 
-def _head(name: str) -> str:
-    return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+class _Compiler:
+    def __init__(self, format_: Format, markers: Markers) -> None:
+        self.rules = Rules(markers)
+        self.arguments: dict[str, str] = {}
+        self._format = format_
+        self._trials = Trials()
+        self._any_arguments: str | None = None
+
+    def add_strict(self, name: str, parameters: Parameters) -> None:
+        try:
+            unenforced = [
+                *parameters.unenforced,
+                *self._add(name, parameters.shape, _MAX_STRICT_CHARACTERS),
+            ]
+        except TooLarge:
+            raise ToolError(
+                f"with {name!r}, the strict tools need a grammar of over {_MAX_STRICT_CHARACTERS} "
+                "characters: send fewer, or leave out `strict`"
+            ) from None
+        if unenforced:
+            raise ToolError(
+                f"the tool {name!r} is strict, and Shoal cannot enforce {unenforced[0]}: "
+                "change its schema, or leave out `strict`"
+            )
+
+    def add_lenient(self, name: str, shape: Shape, least_simplified: int) -> None:
+        for version in [shape, Shape([*_keys_only(shape)])][least_simplified:]:
+            try:
+                self._add(name, version, _MAX_LENIENT_CHARACTERS)
+            except TooLarge:
+                continue
+            return
+        if self._any_arguments is None:
+            self._add(name, ANY_OBJECT, MAX_GRAMMAR_CHARACTERS)
+            self._any_arguments = self.arguments[name]
+        self.arguments[name] = self._any_arguments
+
+    def _add(self, name: str, shape: Shape, max_size: int) -> list[str]:
+        """Returns what is not enforced. Raises TooLarge, having added nothing."""
+        values = self._format.value_rules(self.rules.copy(max_size), self._trials)
+        self.arguments[name] = values.arguments(shape)
+        self.rules = values.rules
+        return values.unenforced
+
+
+def _schema(tool: Tool) -> object:
+    return tool.function.get("parameters") or {"properties": {}}
+
+
+def _keys_only(shape: Shape) -> Iterator[Object]:
+    for each in shape.objects:
+        properties = dict.fromkeys(each.properties, ANYTHING)
+        others = ANYTHING if each.by_pattern or each.others.options else each.others
+        yield Object(properties=properties, required=each.required, others=others)
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -116,17 +156,3 @@ def _named(tools: Sequence[Tool], name: str) -> Tool:
             return tool
     names = ", ".join(tool.name for tool in tools)
     raise ToolError(f"`tool_choice` is {shown(name)}: use auto, none, required or a tool: {names}")
-
-
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    schema = tool.function.get("parameters") or {"properties": {}}
-    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-        raise ToolError(f"the `parameters` of {tool.name!r} must be a JSON schema for an object")
-    # Unless the schema says otherwise, a function takes only the arguments that it lists.
-    closed = "properties" in schema and _COMBINATORS.isdisjoint(schema)
-    return {
-        **({"additionalProperties": False} if closed else {}),
-        **schema,
-        "type": "object",
-        "x-guidance": {**_SPACING, "lenient": not tool.function.get("strict")},
-    }

@@ -1,0 +1,193 @@
+"""Writes the grammar of a shape's values as JSON. Formats with another syntax extend it."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from shoal_router.chat.arguments.members import Members, members_rule, repeated
+from shoal_router.chat.arguments.shapes import Array, Constant, Constraint, Object, Scalar, Shape
+from shoal_router.chat.arguments.strings import containing_match, text_matching
+from shoal_router.chat.arguments.trial import Trials
+from shoal_router.chat.rules import Rules, json_value, lacking, literal, one_of
+from shoal_router.errors import shown
+
+_JSON_CHARACTER = r'([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00[01][0-9a-f])'
+# Some models were trained on JSON in which \u escapes stand for all but ASCII.
+_STRING_OPTIONS = {"json_allow_general_unicode_escapes": True}
+
+
+class ValueRules:
+    """For one tool. It adds to `rules`, and lists in `unenforced` what it had to leave out."""
+
+    separator = '", "'
+    # A key that the schema does not list: its characters, and what stands on each side.
+    unlisted_key = f"/{_JSON_CHARACTER}*/"
+    key_opening, key_closing = '"', '": '
+    before_value = ""
+
+    def __init__(self, rules: Rules, trials: Trials) -> None:
+        self.rules = rules
+        self.unenforced: list[str] = []
+        self._trials = trials
+        self._names: dict[Shape, str] = {}
+        self._undefined: deque[Shape] = deque()
+
+    def arguments(self, shape: Shape) -> str:
+        """The name of a rule for a call's arguments."""
+        name = self.top_level(shape)
+        while self._undefined:
+            part = self._undefined.popleft()
+            self.rules.define(self._names[part], one_of(self.options(part)))
+        return name
+
+    def top_level(self, shape: Shape) -> str:
+        return self.value(shape)
+
+    def value(self, shape: Shape) -> str:
+        """A rule's name. One for arrays or objects is defined later, as they may be recursive."""
+        if shape not in self._names:
+            if shape.types.isdisjoint(("array", "object")):
+                self._names[shape] = self.rules.rule(one_of(self.options(shape)))
+            else:
+                self._names[shape] = self.rules.new_name()
+                self._undefined.append(shape)
+        return self._names[shape]
+
+    def options(self, shape: Shape) -> Iterator[str]:
+        constants = [option for option in shape.options if isinstance(option, Constant)]
+        if constants:
+            yield self.constants(constants)
+        for option in shape.options:
+            if isinstance(option, Scalar):
+                yield self.scalar(option)
+            elif isinstance(option, Array):
+                yield f'"[" {self._items(option)} "]"'
+            elif isinstance(option, Object):
+                members = self.members(option, self._listed_member, self._unlisted_member)
+                yield '"{" ' + members_rule(self.rules, members, self.separator, '"}"')
+
+    def constants(self, constants: Sequence[Constant]) -> str:
+        spellings = (json.dumps(constant.value, ensure_ascii=False) for constant in constants)
+        return self.rules.terminal(one_of(map(literal, spellings)))
+
+    def scalar(self, scalar: Scalar) -> str:
+        def expression(constraints: Sequence[Constraint]) -> str:
+            all_of = [{keyword: value} for keyword, value in constraints]
+            schema = {"type": scalar.type, **({"allOf": all_of} if all_of else {})}
+            return json_value(schema, **(_STRING_OPTIONS if scalar.type == "string" else {}))
+
+        rules = self.rules
+        value = rules.rule(self._enforcing(scalar.constraints, expression))
+        if scalar.type != "string" or scalar.constraints or not (tokens := rules.visible_tokens()):
+            return value
+        # Tokens such as <think> match no regex, so a string that has them is made of pieces.
+        characters = f"/{_JSON_CHARACTER}*/"
+        first, last = rules.terminal(f'"\\"" {characters}'), rules.terminal(f'{characters} "\\""')
+        middle = rules.terminal(f"/{_JSON_CHARACTER}+/")
+        return rules.rule(f"{value} | {first} ({tokens[0]} {middle}?)* {tokens[0]} {last}")
+
+    def key(self, name: str) -> str:
+        escaped = json.dumps(name, ensure_ascii=False)[1:-1]
+        return literal(self.key_opening + escaped + self.key_closing)
+
+    def unescaped_string(self, strings: Shape, ending: str) -> str:
+        """One of the shape's strings, written as it is, and then the marker that ends it."""
+        rules, bodies = self.rules, []
+        for option in strings.options:
+            if isinstance(option, Constant) and isinstance(option.value, str):
+                bodies.append(literal(option.value))
+            elif isinstance(option, Scalar) and option.type == "string":
+                body = self._enforcing(option.constraints, text_matching)
+                if body == text_matching(()):
+                    return rules.text_through(ending, with_markers=True)
+                bodies.append(f"{body} & {lacking(ending)}")
+        if ending in rules.markers.token_ids:
+            return f"{rules.terminal(one_of(bodies))} {rules.syntax(ending)}"
+        return rules.terminal(f"({one_of(bodies)}) {literal(ending)}")
+
+    def members(
+        self,
+        shape: Object,
+        listed: Callable[[str, Shape], str],
+        unlisted: Callable[[str, Shape], str],
+        any_key: str | None = None,
+    ) -> Members:
+        """`listed` writes a member from its key's name, and `unlisted` from a terminal's body."""
+        possible = {name: value for name, value in shape.properties.items() if value.options}
+        required = [listed(name, v) for name, v in possible.items() if name in shape.required]
+        optional = [listed(name, v) for name, v in possible.items() if name not in shape.required]
+        repeatable = [
+            unlisted(key, value)
+            for key, value in self._unlisted(shape, any_key or self.unlisted_key)
+        ]
+        least = max(shape.min_properties - len(required), 0)
+        most = None if shape.max_properties is None else shape.max_properties - len(required)
+        if (most or 0) < 0 or (least > len(optional) and not repeatable):
+            self.unenforced.append("a number of properties that the object cannot have")
+            least, most = 0, None
+        return Members(
+            required=required, optional=optional, repeatable=repeatable, least=least, most=most
+        )
+
+    def _unlisted(self, shape: Object, any_key: str) -> Iterator[tuple[str, Shape]]:
+        """The keys that `properties` does not have, as terminals' bodies, with their values."""
+        taken = [literal(name) for name in shape.properties]
+
+        def keys(*conditions: str) -> str:
+            return " & ".join([any_key, *conditions, *([f"~({one_of(taken)})"] if taken else [])])
+
+        others = shape.others
+        for pattern, value in shape.by_pattern.items():
+            matching = containing_match(pattern)
+            if not self._trials.can_enforce(f"{any_key} & {matching}"):
+                self.unenforced.append(f"the pattern {shown(pattern)}")
+                others = Shape(others.options + value.options)
+                continue
+            if value.options:
+                yield keys(matching), value
+            taken.append(matching)
+        if others.options:
+            yield keys(), others
+
+    def _listed_member(self, name: str, value: Shape) -> str:
+        return " ".join(filter(None, [self.key(name), self.before_value, self.value(value)]))
+
+    def _unlisted_member(self, key: str, value: Shape) -> str:
+        whole_key = f"{literal(self.key_opening)} ({key}) {literal(self.key_closing)}"
+        return f"{self.rules.terminal(whole_key)} {self.before_value} {self.value(value)}"
+
+    def _items(self, array: Array) -> str:
+        """Built from the last item to the first, since the array may end after any of them."""
+        first, most = array.first_items[: array.max_items], array.max_items
+        possible = next((i for i, item in enumerate(first) if not item.options), len(first))
+        rest = ""
+        if possible == len(first) and array.items.options and most != possible:
+            least = max(array.min_items - possible, 1)
+            most = None if most is None else most - possible
+            rest = repeated(self.value(array.items), self.separator, least, most)
+        for index in reversed(range(possible)):
+            optional = "?" if array.min_items <= index + 1 else ""
+            following = f" ({self.separator} {rest}){optional}" if rest else ""
+            rest = self.rules.rule(self.value(first[index]) + following)
+        return f"({rest})?" if rest and not array.min_items else rest
+
+    def _enforcing(
+        self, constraints: Sequence[Constraint], expression: Callable[[Sequence[Constraint]], str]
+    ) -> str:
+        """The expression for all the constraints, or else for each that can join those before."""
+
+        def works(some: Sequence[Constraint]) -> bool:
+            try:
+                return self._trials.can_enforce(expression(some))
+            except ValueError:
+                return False
+
+        if not constraints or works(constraints):
+            return expression(constraints)
+        kept: list[Constraint] = []
+        for keyword, value in constraints:
+            if works([*kept, (keyword, value)]):
+                kept.append((keyword, value))
+            else:
+                self.unenforced.append(f"`{keyword}` of {shown(value)}")
+        return expression(kept)

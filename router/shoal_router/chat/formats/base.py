@@ -1,0 +1,132 @@
+"""What a format provides. Its `read` must parse everything that its `reply_rule` allows."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from shoal_router.chat import reasoning
+from shoal_router.chat.arguments.trial import Trials
+from shoal_router.chat.arguments.values import ValueRules
+from shoal_router.chat.conversation import Chat
+from shoal_router.chat.reader import SPACE, Reader, Reading
+from shoal_router.chat.rules import LINE_BREAKS, Rules, one_of
+from shoal_router.chat.turn import ReasoningTags, Start, Turn
+from shoal_router.request import Grammar
+
+Call = tuple[str, Mapping[str, Any]]  # a tool's name and its arguments
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a reply's grammar is made from, beside its reasoning."""
+
+    arguments: Mapping[str, str]  # the rule of each tool that may be called, by its name
+    answer: Grammar | None  # the request's own grammar, which the text must fit
+
+
+class Format(ABC):
+    markers: ClassVar[Sequence[str]] = ()
+    # Whether a reply can hold several calls, and whether it may unless the client says otherwise.
+    can_call_several: ClassVar[bool] = True
+    calls_several: ClassVar[bool] = True
+
+    def __init__(self, sample: str) -> None:  # noqa: B027 (most formats have no variants)
+        """Takes the template's variant of the format from a sample, which may be empty."""
+
+    @staticmethod
+    @abstractmethod
+    def recognises(sample: str) -> bool: ...
+
+    @abstractmethod
+    def spell(self, calls: Sequence[Call]) -> str:
+        """Calls as the model would write them, for a template that cannot show them itself."""
+
+    @abstractmethod
+    def reply_rule(self, rules: Rules, turn: Turn, contents: Contents) -> str: ...
+
+    @abstractmethod
+    def read(self, reader: Reader, turn: Turn) -> Reading[None]: ...
+
+    def instruction(self, several: bool) -> str:
+        """How to call tools, for a template that does not say."""
+        example = self.spell([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
+        return f"If you need a tool, call it like this:\n{example}\nOtherwise reply in plain text."
+
+    def value_rules(self, rules: Rules, trials: Trials) -> ValueRules:
+        """What writes the grammar of one tool's arguments."""
+        return ValueRules(rules, trials)
+
+    def switches(self, chat: Chat) -> dict[str, object]:
+        return reasoning.switches(chat)
+
+    def find_start(self, tags: ReasoningTags | None, prompt: str, continued: str | None) -> Start:
+        return reasoning.find_start(tags, prompt, continued)
+
+
+class MarkedFormat(Format):
+    """A reply is reasoning, text and then calls, each of which opens with a marker."""
+
+    opening: ClassVar[str]
+
+    @abstractmethod
+    def call_rule(self, rules: Rules, arguments: Mapping[str, str], several: bool) -> str:
+        """What follows the opening marker."""
+
+    @abstractmethod
+    def read_call(self, reader: Reader, turn: Turn) -> Reading[None]:
+        """Reads from after the opening marker to the end of the arguments."""
+
+    def reply_rule(self, rules: Rules, turn: Turn, contents: Contents) -> str:
+        choices = []
+        if not turn.must_call:
+            answer = contents.answer
+            choices.append(rules.embed(answer) if answer else rules.text(avoiding=self.opening))
+        if contents.arguments:
+            call = rules.rule(self.call_rule(rules, contents.arguments, turn.several_calls))
+            opening = f"{LINE_BREAKS} {rules.syntax(self.opening)}"
+            more = f"({opening} {call})*" if self.repeats_opening(turn) else ""
+            choices.append(
+                f"{self._before_calls(rules, turn, contents)} {call} {more} {LINE_BREAKS}"
+            )
+        return f"{reasoning.reasoning_rule(rules, turn)} ({one_of(choices)})"
+
+    def repeats_opening(self, turn: Turn) -> bool:
+        return turn.several_calls
+
+    def read(self, reader: Reader, turn: Turn) -> Reading[None]:
+        yield from reasoning.read_reasoning(reader, turn)
+        openings = [self.opening] if turn.tools else []
+        yield from reader.until(*openings, into=reader.add_text, trim=SPACE if openings else "")
+        while True:
+            yield from self.read_call(reader, turn)
+            yield from reader.until(self.opening)
+
+    def _before_calls(self, rules: Rules, turn: Turn, contents: Contents) -> str:
+        """Through the first opening marker. Only free text may come before it."""
+        is_token = self.opening in rules.markers.token_ids
+        if turn.must_call or contents.answer:
+            opening = f"{LINE_BREAKS} {rules.syntax(self.opening)}"
+            return opening if is_token else rules.lazy(opening)
+        if is_token:
+            return f"{rules.text(avoiding=self.opening)} {rules.syntax(self.opening)}"
+        return rules.text_through(self.opening)
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def json_head(name: str, key: str = "arguments") -> str:
+    """A call as a JSON object, up to its arguments."""
+    return f'{{"name": {to_json(name)}, "{key}": '
+
+
+def read_head(reader: Reader, heads: Mapping[str, str]) -> Reading[str | None]:
+    """If one of the heads comes next, starts a call to its tool, and returns the tool's name."""
+    head = yield from reader.take(*heads)
+    if head is None:
+        return None
+    reader.start_call(heads[head])
+    return heads[head]

@@ -1,0 +1,55 @@
+"""GLM 4.5 and later: a key element and a value element for each argument.
+
+<tool_call>get_tide<arg_key>harbour</arg_key><arg_value>Oslo</arg_value></tool_call>
+
+Up to GLM 4.6, the name and each element end a line.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from shoal_router.chat.arguments.trial import Trials
+from shoal_router.chat.arguments.values import ValueRules
+from shoal_router.chat.formats.base import Call, MarkedFormat, read_head
+from shoal_router.chat.formats.xml_arguments import ElementRules, Elements
+from shoal_router.chat.reader import Reader, Reading
+from shoal_router.chat.rules import Rules, literal, one_of
+from shoal_router.chat.turn import Turn
+
+
+class Glm(MarkedFormat):
+    opening = "<tool_call>"
+    markers = (opening, "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+
+    def __init__(self, sample: str) -> None:
+        self._break = "\n" if "</arg_key>\n" in sample else ""
+        self._elements = Elements(
+            before_key="<arg_key>",
+            after_key=f"</arg_key>{self._break}<arg_value>",
+            value_ending="</arg_value>",
+            after_value=self._break,
+            closing="</tool_call>",
+        )
+
+    @staticmethod
+    def recognises(sample: str) -> bool:
+        return "<tool_call>" in sample and "<arg_key>" in sample
+
+    def spell(self, calls: Sequence[Call]) -> str:
+        return self._break.join(
+            self.opening + name + self._break + self._elements.spell(given) for name, given in calls
+        )
+
+    def value_rules(self, rules: Rules, trials: Trials) -> ValueRules:
+        return ElementRules(rules, trials, self._elements)
+
+    def call_rule(self, rules: Rules, arguments: Mapping[str, str], several: bool) -> str:
+        return one_of(f"{literal(name + self._break)} {arguments[name]}" for name in arguments)
+
+    def read_call(self, reader: Reader, turn: Turn) -> Reading[None]:
+        if name := (
+            yield from read_head(reader, {name + self._break: name for name in turn.tools})
+        ):
+            yield from self._elements.read(reader, turn.tools[name])
+
+
+FORMAT = Glm

@@ -1,0 +1,167 @@
+"""Rewrites a conversation that is valid for the API into one that a template can show.
+
+A rewrite changes a message only on account of those before it or just after it. So the prompt of
+one turn begins the prompt of the next, and the prefix cache is hit.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from shoal_router.chat.conversation import SYSTEM_ROLES, Message
+from shoal_router.chat.formats.base import Format
+from shoal_router.chat.traits import Traits, parse_arguments
+
+# For templates that insist on an assistant's message between a tool's result and the user.
+_ACKNOWLEDGEMENT = Message(role="assistant", content="OK.")
+
+
+def adapted(messages: Sequence[Message], traits: Traits, format_: Format) -> list[Message]:
+    """With only the changes that the template is known to need."""
+    if not traits.shows_calls:
+        messages = calls_as_text(messages, format_)
+    if not traits.takes_any_call_id:
+        messages = [_with_short_ids(message) for message in messages]
+    if not traits.takes_text_beside_reasoning:
+        messages = [_text_into_reasoning(message) for message in messages]
+    if not traits.shows_several_calls:
+        messages = list(_one_call_each(messages))
+    if not traits.shows_later_system:
+        messages = _one_system_message(messages)
+    if not traits.shows_system and messages[0].role in SYSTEM_ROLES:
+        messages = [*_merged([replace(messages[0], role="user"), *messages[1:2]]), *messages[2:]]
+    return list(messages)
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """For a template that refused: the user speaks first, and then each side in turn."""
+    last = len(messages) - 1
+    spoken = [
+        message
+        for index, message in enumerate(_with_tool_names(messages))
+        if message.role != "assistant" or message.content or message.tool_calls or index == last
+    ]
+    result: list[Message] = []
+    for message in _merged(_one_system_message(spoken)):
+        before = result[-1] if result else None
+        if message.role not in (*SYSTEM_ROLES, "user") and (
+            not before or before.role in SYSTEM_ROLES
+        ):
+            result.append(Message(role="user", content=""))
+        elif message.role == "user" and before and (before.role == "tool" or before.tool_calls):
+            result.append(_ACKNOWLEDGEMENT)
+        result.append(message)
+    if result[-1].role in SYSTEM_ROLES:
+        result.append(Message(role="user", content=""))
+    return result
+
+
+def calls_as_text(messages: Sequence[Message], format_: Format) -> list[Message]:
+    """Results become one user message, since some templates insist that roles alternate."""
+    converted = []
+    for are_results, group in groupby(_with_tool_names(messages), lambda m: m.role == "tool"):
+        if are_results:
+            lines = (f"{m.name or 'The tool'} returned: {m.content or ''}" for m in group)
+            converted.append(Message(role="user", content="\n".join(lines)))
+            continue
+        for message in group:
+            if message.tool_calls:
+                calls = [
+                    (call.name, parse_arguments(call.arguments)) for call in message.tool_calls
+                ]
+                content = "\n".join(filter(None, [message.content, format_.spell(calls)]))
+                message = replace(message, content=content, tool_calls=())
+            converted.append(message)
+    return converted
+
+
+def tell_system(messages: Sequence[Message], text: str) -> list[Message]:
+    """Adds to the first message if that is a system message, and otherwise puts one first."""
+    if messages[0].role not in SYSTEM_ROLES:
+        return [Message(role="system", content=text), *messages]
+    return [replace(messages[0], content=paragraphs(messages[0].content, text)), *messages[1:]]
+
+
+def tell_user(messages: Sequence[Message], text: str) -> list[Message]:
+    """Adds to the last user message, so that the prompt only grows as calls and results follow."""
+    users = [i for i, message in enumerate(messages) if message.role == "user"]
+    i = users[-1] if users else 0
+    told = replace(messages[i], content=paragraphs(messages[i].content, text))
+    return [*messages[:i], told, *messages[i + 1 :]]
+
+
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _with_tool_names(messages: Iterable[Message]) -> Iterator[Message]:
+    names: dict[str | None, str] = {}
+    for message in messages:
+        names |= {call.id: call.name for call in message.tool_calls}
+        if message.role == "tool" and not message.name:
+            message = replace(message, name=names.get(message.tool_call_id))
+        yield message
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Mistral's templates take only nine letters and digits."""
+
+    def short(call_id: str) -> str:
+        if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+            return call_id
+        return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+
+    if message.role == "tool":
+        return replace(message, tool_call_id=short(message.tool_call_id or ""))
+    return replace(message, tool_calls=[replace(c, id=short(c.id)) for c in message.tool_calls])
+
+
+def _text_into_reasoning(message: Message) -> Message:
+    if not (message.tool_calls and message.content and message.reasoning_content):
+        return message
+    reasoning = paragraphs(message.reasoning_content, message.content)
+    return replace(message, content=None, reasoning_content=reasoning)
+
+
+def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each call gets a message of its own, which its result follows."""
+    index = 0
+    while index < len(messages):
+        message, index = messages[index], index + 1
+        if len(message.tool_calls) < 2:
+            yield message
+            continue
+        results: dict[str | None, list[Message]] = {}
+        while index < len(messages) and messages[index].role == "tool":
+            results.setdefault(messages[index].tool_call_id, []).append(messages[index])
+            index += 1
+        for call in message.tool_calls:
+            yield replace(message, tool_calls=[call])
+            message = Message(role="assistant", content=None)
+            if its_results := results.get(call.id):
+                yield its_results.pop(0)
+        yield from (result for left_over in results.values() for result in left_over)
+
+
+def _one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Those at the start are joined, and later ones become the user's."""
+    count = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
+    first = [replace(m, role=messages[0].role) for m in messages[:count]]
+    later = [replace(m, role="user") if m.role in SYSTEM_ROLES else m for m in messages[count:]]
+    return [*_merged(first), *later]
+
+
+def _merged(messages: Iterable[Message]) -> Iterator[Message]:
+    """Joins neighbours of one role, except for calls and their results."""
+    for (role, has_calls), group in groupby(messages, lambda m: (m.role, bool(m.tool_calls))):
+        run = list(group)
+        if role == "tool" or has_calls or len(run) == 1:
+            yield from run
+            continue
+        yield replace(
+            run[-1],
+            content=paragraphs(*(message.content for message in run)),
+            reasoning_content=paragraphs(*(message.reasoning_content for message in run)) or None,
+        )

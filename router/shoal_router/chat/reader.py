@@ -1,0 +1,201 @@
+"""What a format's parser reads a reply with, and writes its parts to.
+
+A parser is a generator, written as if the whole reply were there. Each `yield from` on a reader
+waits until the text settles its result, so no result depends on how the reply was cut into pieces.
+When the reply ends first, it raises ReplyEnded.
+"""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from shoal_router.chat.markers import Markers
+from shoal_router.chat.parts import CallArguments, CallStart, Part, Reasoning, Text
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], None]
+
+SPACE = " \t\r\n"
+_JSON_STRUCTURE = re.compile(r'["\\{}]')
+
+
+class ReplyEnded(Exception):
+    pass
+
+
+class Reader:
+    def __init__(self, markers: Markers) -> None:
+        self._markers = markers
+        self._syntax: dict[tuple[str, ...], dict[str, str]] = {}
+        self._parts: list[Part] = []
+        self._calls = 0
+        self.unread = ""  # with a stand-in for each marker's token
+        self.ended = False  # whether `unread` is all that is left
+        self.cut_short = False  # by the length or a stop string
+        self.keeps_special_tokens = False
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        self.calls_are_whole = False
+
+    # Reading
+
+    def take(self, *options: str) -> Reading[str | None]:
+        """Reads the longest of the options that comes next, if any does."""
+        spelt = self._with_stand_ins(options)
+        while not self.ended and self.begins(*options):
+            yield
+        found = max(filter(self.unread.startswith, spelt), key=len, default=None)
+        if found is None:
+            return None
+        self._advance(len(found))
+        return spelt[found]
+
+    def begins(self, *options: str) -> bool:
+        """Whether all that is unread is the beginning of an option, and not the whole of it."""
+        unread = self.unread
+        spelt = self._with_stand_ins(options)
+        return any(option.startswith(unread) and option != unread for option in spelt)
+
+    def skip(self, characters: str) -> Reading[None]:
+        while not self.unread.lstrip(characters):
+            self.unread = ""
+            yield from self._wait()
+        self.unread = self.unread.lstrip(characters)
+
+    def until(
+        self, *endings: str, into: Sink | None = None, trim: str = "", flush: bool = True
+    ) -> Reading[str]:
+        """Reads through the first of the endings to come, and returns it.
+
+        The text before it goes to `into` as it arrives, less any `trim` characters at its end.
+        With `flush`, what was held back for an ending goes there too if the reply ends first.
+        No ending may contain another.
+        """
+        spelt = self._with_stand_ins(endings)
+        while True:
+            found = [(at, ending) for ending in spelt if (at := self.unread.find(ending)) >= 0]
+            if found:
+                at, ending = min(found)
+                self._give(self._advance(at).rstrip(trim), into)
+                self._advance(len(ending))
+                return spelt[ending]
+            settled = self.unread
+            if not (self.ended and flush):
+                end = min((_partial_match(settled, each) for each in spelt), default=len(settled))
+                settled = settled[:end].rstrip(trim)
+            self._give(self._advance(len(settled)), into)
+            yield from self._wait()
+
+    def collect(self, *endings: str) -> Reading[tuple[str, str]]:
+        """As `until`. Returns the text and the ending."""
+        pieces: list[str] = []
+        ending = yield from self.until(*endings, into=pieces.append)
+        return "".join(pieces), ending
+
+    def json_arguments(self) -> Reading[None]:
+        """Reads a JSON object, as the open call's arguments, and ends the call."""
+        depth, in_string, position = 0, False, 0
+        while True:
+            mark = _JSON_STRUCTURE.search(self.unread, position)
+            if mark is None:
+                position = max(position - len(self.unread), 0)  # 1 if a backslash came last
+                self._give(self._advance(len(self.unread)), self.add_arguments)
+                yield from self._wait()
+                continue
+            position = mark.end() + (mark[0] == "\\")
+            if mark[0] == '"':
+                in_string = not in_string
+            elif mark[0] in "{}" and not in_string:
+                depth += 1 if mark[0] == "{" else -1
+                if depth == 0:
+                    self._give(self._advance(position), self.add_arguments)
+                    self.end_call()
+                    return
+
+    # Writing
+
+    def add_text(self, text: str) -> None:
+        self._add(Text(text))
+
+    def add_reasoning(self, text: str) -> None:
+        self._add(Reasoning(text))
+
+    @contextmanager
+    def counting_reasoning(self, *, after_token: int = 0) -> Iterator[None]:
+        """Counts as reasoning the tokens from that point to the end of the block."""
+        try:
+            yield
+        finally:
+            self.reasoning_tokens += self.tokens - after_token
+
+    def start_call(self, name: str) -> None:
+        self._parts.append(CallStart(self._calls, _new_call_id(), name))
+        self._calls += 1
+        self.calls_are_whole = False
+
+    def add_arguments(self, text: str) -> None:
+        self._add(CallArguments(self._calls - 1, text))
+
+    def string_argument(self, ending: str) -> Reading[None]:
+        """Reads unescaped text through the ending, and adds it to the arguments as a string."""
+
+        def add_escaped(text: str) -> None:
+            self.add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+
+        self.add_arguments('"')
+        yield from self.until(ending, into=add_escaped, flush=False)
+        self.add_arguments('"')
+
+    def end_call(self) -> None:
+        self.calls_are_whole = True
+
+    def take_parts(self) -> list[Part]:
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _add(self, part: Text | Reasoning | CallArguments) -> None:
+        """Joins neighbours, since some clients cannot join two pieces of a call in one chunk."""
+        match self._parts[-1:], part:
+            case [Text(before)], Text(text):
+                self._parts[-1] = Text(before + text)
+            case [Reasoning(before)], Reasoning(text):
+                self._parts[-1] = Reasoning(before + text)
+            case [CallArguments(index, before)], CallArguments(_, text):
+                self._parts[-1] = CallArguments(index, before + text)
+            case _ if part.text:
+                self._parts.append(part)
+
+    def _wait(self) -> Reading[None]:
+        if self.ended:
+            raise ReplyEnded
+        yield
+
+    def _advance(self, count: int) -> str:
+        taken, self.unread = self.unread[:count], self.unread[count:]
+        return taken
+
+    def _give(self, text: str, into: Sink | None) -> None:
+        if into and (text := self._markers.without_stand_ins(text, self.keeps_special_tokens)):
+            into(text)
+
+    def _with_stand_ins(self, syntax: tuple[str, ...]) -> dict[str, str]:
+        """From each piece of syntax as it appears in `unread`, to the piece as it was given."""
+        if syntax not in self._syntax:
+            self._syntax[syntax] = {self._markers.with_stand_ins(each): each for each in syntax}
+        return self._syntax[syntax]
+
+
+def _new_call_id() -> str:
+    """Nine letters and digits: Mistral's templates refuse any other id when it is sent back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def _partial_match(text: str, ending: str) -> int:
+    """Where the longest end of `text` that begins `ending` starts."""
+    starts = range(max(0, len(text) - len(ending) + 1), len(text))
+    return next((start for start in starts if ending.startswith(text[start:])), len(text))

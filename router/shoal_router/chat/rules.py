@@ -1,0 +1,153 @@
+"""Builds a grammar in llguidance's dialect of Lark.
+
+The methods return expressions, for use in further rules. llguidance's lexer never goes back: it
+follows the longest terminal that is still possible, except that a lazy one ends as soon as it
+matches. So text that a marker ends is a lazy terminal, marker included.
+"""
+
+import copy
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+from llguidance import regex_to_lark
+
+from shoal_router.chat.markers import Markers
+from shoal_router.request import Grammar
+from shoal_router.text.grammar_source import (
+    JSON_WHITESPACE,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_REGEX_CHARACTERS,
+)
+
+ANY_TEXT = "/(?s:.*)/"
+# Between the parts of a reply. Given no bound, a model may write blank lines for ever.
+LINE_BREAKS = r"/\n{1,2}/?"
+_ONE_LINE = {"item_separator": ", ", "key_separator": ": "}
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Rules:
+    def __init__(self, markers: Markers) -> None:
+        self.markers = markers
+        self._size = 0  # in characters
+        self._max_size = math.inf
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = 0
+
+    def copy(self, max_size: float = math.inf) -> Self:
+        """Adding to the copy raises TooLarge once it has more than `max_size` characters."""
+        other = copy.copy(self)
+        other._max_size = max_size
+        other._lines, other._names = self._lines.copy(), self._names.copy()
+        return other
+
+    def grammar(self, start: str) -> Grammar:
+        return Grammar("lark", "\n".join([f"start: {start}", *self._lines]))
+
+    def new_name(self) -> str:
+        """For a rule that is referred to before `define` is called for it."""
+        self._count += 1
+        return f"r{self._count}"
+
+    def define(self, head: str, body: str) -> None:
+        self._lines.append(f"{head}: {body}")
+        self._size += len(self._lines[-1]) + 1
+        if self._size > self._max_size:
+            raise TooLarge
+
+    def rule(self, body: str) -> str:
+        return self._named(body, "rule")
+
+    def terminal(self, body: str) -> str:
+        return self._named(body, "terminal")
+
+    def lazy(self, body: str) -> str:
+        return self._named(body, "lazy")
+
+    def syntax(self, text: str) -> str:
+        """Exactly this text, with its markers as tokens where the vocabulary has them."""
+        ids = self.markers.token_ids
+        pieces = self.markers.split(text)
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else literal(piece) for piece in pieces)
+
+    def text(self, *, avoiding: str | None = None) -> str:
+        """Any text, or none. It has no marker's token, and does not spell out `avoiding`."""
+        body = "/(?s:.+)/" + (f" & {lacking(avoiding)}" if avoiding else "")
+        text, tokens = self.terminal(body), self.visible_tokens(self.markers.texts)
+        # One run of text never follows another, or `avoiding` could be split between the two.
+        return f"{text}? ({tokens[0]} {text}?)*" if tokens else f"{text}?"
+
+    def text_through(self, marker: str, *, with_markers: bool = False) -> str:
+        """Any text, and then the marker. `with_markers` lets it have other markers' tokens."""
+        text, ids = self.terminal("/(?s:.+)/"), self.markers.token_ids
+        banned = [ids[each] for each in ids if each == marker or not with_markers]
+        tokens = self.visible_tokens(banned)
+        if marker in ids:
+            return self.rule(f"({one_of([text, *tokens])})* {self.syntax(marker)}")
+        last = self.lazy(f"{ANY_TEXT} {literal(marker)}")
+        return self.rule(f"({text}? {tokens[0]})* {last}") if tokens else last
+
+    def embed(self, grammar: Grammar, *, one_line: bool = False) -> str:
+        """A request's own grammar, which must pass `can_embed`. `one_line` is for JSON."""
+        if grammar.kind == "regex":
+            return self.terminal(regex(grammar.source))
+        if grammar.kind == "lark":
+            return self.rule(f"%lark {{\n{grammar.source}\n}}")
+        schema = json.loads(grammar.source)
+        options = _ONE_LINE if one_line else {"whitespace_pattern": JSON_WHITESPACE}
+        return self.rule(json_value({} if schema is True else schema, **options))
+
+    def visible_tokens(self, banned: Iterable[int] = ()) -> list[str]:
+        """One expression for the tokens that are text but match no regex, or none."""
+        ids = sorted(set(self.markers.visible_ids).difference(banned))
+        return [self.rule(f"<[{','.join(map(str, ids))}]>")] if ids else []
+
+    def _named(self, body: str, kind: str) -> str:
+        if (body, kind) not in self._names:
+            name = self.new_name().upper() if kind == "terminal" else self.new_name()
+            self._names[body, kind] = name
+            self.define(f"{name}[lazy]" if kind == "lazy" else name, body)
+        return self._names[body, kind]
+
+
+def can_embed(grammar: Grammar) -> bool:
+    """If not, the engine will refuse the grammar, in words that are about that grammar alone."""
+    if grammar.kind == "regex":
+        return len(grammar.source) <= MAX_REGEX_CHARACTERS
+    if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
+        return False
+    try:
+        schema = True if grammar.kind == "lark" else json.loads(grammar.source)
+    except (ValueError, RecursionError):
+        return False
+    return schema is True or isinstance(schema, dict)
+
+
+def literal(text: str) -> str:
+    # Escaped so that a client's text is never taken for a directive such as %json.
+    return json.dumps(text).replace("%", r"\u0025")
+
+
+def regex(pattern: str, *, ascii_classes: bool = False) -> str:
+    return f"/{regex_to_lark(pattern, 'dw' if ascii_classes else '')}/" if pattern else '""'
+
+
+def lacking(text: str) -> str:
+    """For a terminal, after `&`: the strings that do not contain this text."""
+    return f"~({ANY_TEXT} {literal(text)} {ANY_TEXT})"
+
+
+def one_of(expressions: Iterable[str]) -> str:
+    return " | ".join(expressions)
+
+
+def json_value(schema: Mapping[str, object], **options: object) -> str:
+    """A value that fits the schema. `options` are llguidance's, and default to no whitespace."""
+    guided = {"x-guidance": {"whitespace_flexible": False, **options}, **schema}
+    return "%json " + json.dumps(guided, ensure_ascii=False)
