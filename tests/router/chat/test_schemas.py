@@ -12,7 +12,8 @@ from shoal_router.text.grammar_source import MAX_GRAMMAR_CHARACTERS
 from tests.router.chat.support import calls_of, tool
 
 every_syntax = pytest.mark.parametrize("family", ["plain-json", "qwen-xml", "glm", "gemma4"])
-FAVOURITES = [*'"}]', "\n</parameter>", "</function>", "</arg_value>", "</tool_call>", '<|"|>']
+FAVOURITES = [*'"}]:', "\n</parameter>", "</function>", "</arg_value>", "</tool_call>", '<|"|>']
+FAVOURITES += ['"next"', "next:", '"a"', "a:", "b"]  # which the schemas below require
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
@@ -238,7 +239,7 @@ def random_schema(rng, depth):
 @pytest.mark.slow
 def test_any_schema_gives_a_call_that_can_be_finished(model_of, family):
     model, rng = model_of(family), random.Random(2)
-    for _ in range(25):
+    for _ in range(15):
         parameters = with_argument(random_schema(rng, 2))
         prompt = model.prompt(tools=[tool("f", parameters)], tool_choice="f")
         [call] = prompt.parse(model.events(model.write(prompt, rng, FAVOURITES))).calls

@@ -16,7 +16,7 @@ from shoal_router.chat.rules import Rules, literal, one_of
 from shoal_router.chat.turn import Turn
 
 _QUOTE = '<|"|>'
-_BARE_KEY = r"[^{}\[\],:<]+"  # any other key is quoted
+_BARE_KEY = r"[^{}\[\],:<\n]+"  # any other key is quoted
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
 
 
