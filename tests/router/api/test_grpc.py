@@ -178,7 +178,7 @@ async def test_the_client_sends_every_chat_option_as_http_does(tmp_path):
             text = (await served.stub.Tokenize(pb.TokenizeRequest(chat=chat))).text
             over_http = await served.answer("/chat_tokenize", messages=messages, **options | more)
             assert text == over_http["templated_text"]
-            assert text.startswith("calmthought") and words in text
+            assert text.startswith("calm") and text.endswith("thoughtahello") and words in text
         chat.chat_template_kwargs = "[]"
         with pytest.raises(grpc.RpcError, match="must be a JSON object"):
             await served.stub.Tokenize(pb.TokenizeRequest(chat=chat))

@@ -51,7 +51,7 @@ OPENAI = [
     (CHAT, {"functions": [{}]}, "validation", "use `tools`"),
     (CHAT, {"tools": TOOLS * 129}, "validation", "limit is 128"),
     (CHAT, {"tools": TOOLS, "tool_choice": "g"}, "tool_error", "'g'"),
-    (CHAT, {"tools": TOOLS, "response_format": {"type": "json_object"}}, "tool_error", "both"),
+    (CHAT, {"tools": TOOLS * 2}, "tool_error", "two tools"),
     (CHAT, {"chat_template_kwargs": {"messages": 1}}, "template_error", "messages"),
 ]
 

@@ -29,8 +29,13 @@ class PlainJson(Format):
 
     def instruction(self, several: bool) -> str:
         form = f'{{"name": <its name>, "{self.arguments_key}": <an object>}}'
-        how = f"reply with only this JSON{', one line for each call' * several}: {form}"
-        return f"If you need a tool, {how}\nOtherwise reply in plain text."
+        # After any change of wording, run benchmarks/tool_choice.py.
+        return (
+            "You cannot see current data or act yourself. Whenever a tool can look up or do what "
+            "the user asks, call it by replying with only this JSON"
+            f"{', one line for each call' * several}: {form}\n"
+            "If no tool is relevant, as for greetings and general knowledge, reply in plain text."
+        )
 
     def reply_rule(self, rules: Rules, turn: Turn, contents: Contents) -> str:
         choices = [] if turn.must_call else [self._text_rule(rules, contents)]
