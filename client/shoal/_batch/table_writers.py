@@ -26,7 +26,7 @@ _XLSX_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4
 _FORMULA_START = re.compile(r"[\t\r]|[\s\0]*[-=+@\uff0d\uff1d\uff0b\uff20]")  # and full-width forms
 _SIGNED_NUMBER = re.compile(r"[-+][0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
 # A Parquet row group is written once it has about this many characters, or this many rows.
-_ROW_GROUP_CHARACTERS, _ROW_GROUP_ROWS = 2**22, 2**13
+_ROW_GROUP_CHARACTERS, _ROW_GROUP_ROWS = 2**21, 2**11
 
 Table = Iterator[Sequence[object]]
 
