@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 
@@ -14,7 +15,11 @@ class BackendEntry:
     """What is known of a back end without importing it, and so without importing torch."""
 
     class_path: str
-    device: str | None = None  # the one device that it runs on; None for any
+    device: str | None = None  # the one --device that it runs on; None for any
+    # The class of a Device that it brings, for hardware that torch does not drive. One shard then
+    # drives all of that hardware.
+    own_device: str | None = None
+    extra: tuple[str, str] | None = None  # the extra that it needs, and a module of that extra
 
 
 # The choices of --backend.
@@ -22,7 +27,30 @@ BACKENDS = {
     "cpu": BackendEntry("shoal_shard.backends.cpu.backend:CpuBackend", device="cpu"),
     "cuda": BackendEntry("shoal_shard.backends.cuda.backend:CudaBackend", device="cuda"),
     "reference": BackendEntry("shoal_shard.backends.reference:ReferenceBackend"),
+    "xla": BackendEntry(
+        "shoal_shard.backends.xla.backend:XlaBackend",
+        device="cpu",
+        own_device="shoal_shard.backends.xla.device:XlaDevice",
+        extra=("xla", "jax"),
+    ),
 }
+
+
+def require_usable_backend(name: str, world_size: int) -> None:
+    """Checks what can be checked without importing the back end. `name` may be auto."""
+    if (entry := BACKENDS.get(name)) is None:
+        return
+    if entry.extra and find_spec(entry.extra[1]) is None:
+        extra, module = entry.extra
+        raise StartupError(
+            f"--backend {name} needs {module}, which is not installed: install Shoal with its "
+            f"`{extra}` extra, as in `pip install '.[{extra}]'`"
+        )
+    if entry.own_device and world_size > 1:
+        raise StartupError(
+            f"--backend {name} runs as one shard, which drives all of its host's devices, and not "
+            f"as {world_size}: use --num-shard 1"
+        )
 
 
 def require_enough_heads(model_id: str, heads: int, world_size: int) -> None:

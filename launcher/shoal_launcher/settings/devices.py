@@ -12,7 +12,7 @@ from pathlib import Path
 
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings.declarations import Settings
-from shoal_shard.config import BACKENDS
+from shoal_shard.config import BACKENDS, StartupError, require_usable_backend
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,10 @@ def assign(settings: Settings, machine: Machine, environ: Mapping[str, str]) -> 
     device = _choose_device(settings, gpus, machine.torch_has_cuda)
     use_all_gpus = device == "cuda" and settings.sharded != "false"
     num_shard = settings.num_shard or (gpus if use_all_gpus else 1)
+    try:
+        require_usable_backend(settings.backend, max(num_shard, settings.world_size))
+    except StartupError as error:
+        raise LaunchError(str(error)) from None
     if settings.sharded == "true" and num_shard < 2:
         raise LaunchError(
             "--sharded true needs two shards or more, and there is 1: see --num-shard"

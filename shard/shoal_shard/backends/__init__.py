@@ -24,6 +24,11 @@ def choose_dtype(config: ShardConfig, hardware: Device, stored: torch.dtype | No
 
 def create_backend(config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> Backend:
     name = config.device if config.backend == "auto" else config.backend
+    if (only := group.hardware.only_backend) not in (None, name):  # the loader chose another
+        raise StartupError(
+            f"the {only} back end cannot run {config.model_id}, which is not a native architecture "
+            "and needs transformers' own modules: use another --backend"
+        )
     if config.quantize and name != "cpu":
         raise StartupError(f"--quantize {config.quantize} needs the cpu back end, not {name}")
     if name == "cuda" and (problem := group.any_problem(_triton_problem())):

@@ -89,6 +89,9 @@ class Backend(ABC):
     # Whether row-parallel layers use all-gather in place of all-reduce. No sum is then split
     # between ranks, so results are bit-identical for any number of them. See models/linear.py.
     avoids_all_reduce = False
+    # Whether an operation computes when it is called. If not, a model runs only through `compile`,
+    # which is slow and is for one size of KV cache, so warm-up calls it once.
+    has_eager_pass = True
 
     def __init__(self, config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> None:
         self.group = group
@@ -102,12 +105,19 @@ class Backend(ABC):
         """Whether this rank is waiting for the others, and so is not the one that is stuck."""
         return self.group.waiting
 
+    def prepare(self, forward: Forward, logits: Callable[[Tensor], Tensor]) -> None:  # noqa: B027
+        """Lets a back end trace the model, and put its weights in their final place.
+
+        Warm-up calls this first, with a KV cache allocated and before it measures free memory.
+        """
+
     def compile(self, forward: Forward, largest: Batch) -> Forward:
         """A faster equivalent of `forward`, or `forward` itself if this back end has none.
 
         `forward` should compute only through this interface and column slices, and make the same
         calls for every batch. The tensors of every later batch are prefixes of those of `largest`.
-        A result is valid only until the next call.
+        A result is valid only until the next call. Its caller may only select rows of it and give
+        them to the model's `logits`, so a back end may return stand-ins for the hidden states.
         """
         return forward
 

@@ -34,6 +34,7 @@ class Device(ABC):
     torch_device: torch.device
     collectives_backend: str  # for torch.distributed.init_process_group
     timed_prefill_tokens: int  # the size of the prefill that warm-up times for the scheduler
+    only_backend: str | None = None  # set if a single back end can compute on it
 
     @property
     @abstractmethod

@@ -1,11 +1,15 @@
-"""The cores and memory that this process may use, within any cgroup limits of its container."""
+"""The cores, memory and disk that this process may use, within any limits of its container."""
 
+import logging
 import math
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+logger = logging.getLogger(__name__)
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -39,6 +43,24 @@ def available_memory() -> int:
 def cache_allowance(host_ranks: int) -> int:
     """One rank's default KV cache size. A host's ranks share a quarter of its available memory."""
     return available_memory() // 4 // host_ranks
+
+
+def cache_directory(name: str, *, holds: str) -> Path | None:
+    """A folder for compiled code. None, with a warning, if it cannot be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    directory = Path(home, "shoal", name)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        logger.warning(
+            "%s compile at every start, since %s cannot be written (%s): set XDG_CACHE_HOME",
+            holds,
+            directory,
+            error.strerror,
+        )
+        return None
+    return directory
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

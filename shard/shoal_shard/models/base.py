@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoal_shard.backends.base import AttentionSpec, Backend, KVCache
 from shoal_shard.batch import Batch
+from shoal_shard.config import StartupError
 from shoal_shard.models.configs import count_positions
 from shoal_shard.models.lora import Adapter
 from shoal_shard.models.rotary import RotaryTables
@@ -51,6 +52,12 @@ class Model(ABC):
     static = True
 
     def __init__(self, parts: Parts) -> None:
+        if not self.static and not parts.backend.has_eager_pass:
+            raise StartupError(
+                f"the {parts.backend.name} back end cannot run {parts.config.model_type}, whose "
+                "forward pass changes with the tokens, as in any mixture of experts: "
+                "use another --backend"
+            )
         self.backend = parts.backend
         self.vocab_size: int = parts.config.vocab_size
         self.max_positions = count_positions(parts.config)

@@ -43,14 +43,25 @@ def _warm_up(
     runner = Runner(model, Sampler(backend, config, limits.eos_token_ids), limits)
     synthetic = SyntheticSteps(runner, model, limits, list(config.lora_adapters))
 
-    # Start with a small cache, to measure what a step needs before the real cache takes the rest.
     model.allocate_cache(synthetic.blocks)
+    backend.prepare(model.forward, model.logits)
     backend.check_kernels(synthetic.mixed_steps)
-    runner.compile()
-    backend.check_compiled(synthetic.step_of)
-    synthetic.largest_step()
-    timings = synthetic.time_steps()
-    working = backend.hardware.working_memory(synthetic.worst_step)
+
+    def compile_for_cache() -> None:
+        runner.compile()
+        backend.check_compiled(synthetic.step_of)
+
+    def time_steps() -> shard_pb2.Timings:
+        synthetic.largest_step()
+        return synthetic.time_steps()
+
+    # Start with a small cache, to measure what a step needs before the real cache takes the rest.
+    # A back end without an eager pass would compile everything twice, so its device keeps a margin.
+    timings, working = None, 0
+    if backend.has_eager_pass:
+        compile_for_cache()
+        timings = time_steps()
+        working = backend.hardware.working_memory(synthetic.worst_step)
 
     # Free the small cache, so that its memory counts as available for the real one.
     runner.discard_compiled()
@@ -58,8 +69,9 @@ def _warm_up(
     blocks = _count_blocks(model, limits, working)
     model.allocate_cache(blocks)
     synthetic.blocks = min(synthetic.blocks, blocks)
-    runner.compile()
-    backend.check_compiled(synthetic.step_of)
+    compile_for_cache()
+    if timings is None:
+        timings = time_steps()
     for tokens in backend.hardware.priming_step_sizes(limits.max_step_tokens):
         synthetic.step_of(tokens)
     logger.info(

@@ -1,0 +1,1 @@
+"""The XLA back end, on JAX. Nothing outside this folder imports JAX."""
