@@ -7,8 +7,10 @@ from itertools import cycle
 
 import pytest
 
+from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.v1.unsupported import IN_CHATS
 from tests.loops import on_loop
+from tests.release.pages import ROOT
 from tests.router.api.support import HELLO, router, token_ids
 from tests.router.pretend_shard import reciting
 
@@ -222,6 +224,12 @@ async def test_the_rest_are_refused_only_when_switched_on():
             )
         native = await served.answer("/generate", inputs="a", parameters=dict(switched_on))
         assert native["generated_text"] == "ebb"
+
+
+def test_the_reference_lists_every_refused_field():
+    listed = re.findall(r"`([\w.]+)`", (ROOT / "docs/api.md").read_text())
+    names = {name.removeprefix("structured_outputs.") for name in ChatRequest._UNSUPPORTED}
+    assert names - set(listed) == set()
 
 
 @pytest.mark.parametrize("stream", [False, True])
