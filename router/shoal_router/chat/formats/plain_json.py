@@ -31,10 +31,13 @@ class PlainJson(Format):
         form = f'{{"name": <its name>, "{self.arguments_key}": <an object>}}'
         # After any change of wording, run benchmarks/tool_choice.py.
         return (
-            "You cannot see current data or act yourself. Whenever a tool can look up or do what "
-            "the user asks, call it by replying with only this JSON"
-            f"{', one line for each call' * several}: {form}\n"
-            "If no tool is relevant, as for greetings and general knowledge, reply in plain text."
+            "If the user's request is exactly what one of these tools is for, reply with only "
+            f"this JSON{', one line for each call' * several}: {form}\n"
+            "Otherwise answer it yourself in plain text, as in these examples:\n"
+            "User: What is the longest river in Africa?\n"
+            "Assistant: The longest river in Africa is the Nile.\n"
+            "User: How many legs do three cats have?\n"
+            "Assistant: Three cats have twelve legs."
         )
 
     def reply_rule(self, rules: Rules, turn: Turn, contents: Contents) -> str:
