@@ -27,7 +27,12 @@ class Service:
         self.engine = engine
         self.intake = Intake()
         self._tracer = tracer
-        self._prompts = PromptBuilder(engine.tokenizer, engine.info.max_input_tokens)
+        self._prompts = PromptBuilder(
+            engine.tokenizer,
+            engine.info.max_input_tokens,
+            format_name=config.chat_format,
+            has_grammars=not config.disable_grammar_support,
+        )
         self._draining = False
         self._open_calls = 0
         self._idle = asyncio.Event()

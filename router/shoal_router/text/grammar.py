@@ -7,12 +7,16 @@ Invariants:
 """
 
 import math
+import re
 from collections.abc import Collection
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from shoal_router.errors import GenerationFailed
 from shoal_router.text.tokenizer import Tokenizer
+
+# Where an error is in the source, and the lines around it. In a chat, those are Shoal's own.
+_EXCERPT = re.compile(r"\A(at )?\d+\(\d+\): |^ *(\d+ \|.*|\^)$", re.MULTILINE)
 
 
 class Constraint:
@@ -92,4 +96,5 @@ def _reason(matcher: LLMatcher) -> str:
     # After any error the matcher's stop_reason() is "InternalError", so only the words tell.
     if matcher.get_error().startswith("NoExtension"):
         return "no token can satisfy it"
-    return " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:500]
+    reason = _EXCERPT.sub("", matcher.get_error().removesuffix("<non-verbose/>"))
+    return " ".join(reason.split())[:500]

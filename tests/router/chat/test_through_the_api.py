@@ -58,3 +58,30 @@ async def test_a_strict_tools_refusal_is_about_its_schema():
         "the tool 'page' is strict, and Shoal cannot enforce `pattern` of '^(?!/)\\\\w+$': "
         "change its schema, or leave out `strict`"
     )
+
+
+@on_loop
+async def test_the_format_can_be_overridden():
+    call = "<tool_call>page<arg_key>skip</arg_key><arg_value>3</arg_value></tool_call>"
+    async with router(chat_format="glm") as api:
+        [made] = (await reply_when_wanting(api, call))["tool_calls"]
+    assert made["function"] == {"name": "page", "arguments": '{"skip": 3}'}
+
+
+@on_loop
+async def test_none_is_answered_without_grammar_support():
+    async with router(disable_grammar_support=True) as api:
+        reply = await reply_when_wanting(api, "Empty.", messages=CALLED, tool_choice="none")
+    assert reply["content"] == "Empty."
+
+
+@on_loop
+async def test_a_bad_response_format_beside_tools_is_refused_without_the_grammar():
+    formatted = {"type": "json_schema", "json_schema": {"schema": {"type": "fish"}}}
+    async with router() as api:
+        response = await api.post(
+            "/v1/chat/completions", messages=HELLO, tools=TOOLS, response_format=formatted
+        )
+    assert response.json()["error"]["message"].endswith(
+        "the grammar is not valid: failed to compile JSON schema: Invalid type: fish"
+    )
