@@ -1,13 +1,15 @@
 """One request's grammar harms no other request."""
 
 import asyncio
+import json
 import threading
 
 import psutil
 import pytest
 from llguidance import LLParserLimits
 
-from shoal_router.errors import GenerationFailed, Overloaded, Unavailable
+from shoal_router.engine import grammars
+from shoal_router.errors import GenerationFailed, InvalidRequest, Overloaded, Unavailable
 from shoal_router.request import Grammar
 from shoal_router.text import grammar, grammar_trial
 from tests.loops import on_loop
@@ -100,3 +102,15 @@ async def test_a_trial_that_cannot_run_is_logged_and_tried_again(monkeypatch, ca
         helper.kill()
         await until(lambda: helper.status() == psutil.STATUS_ZOMBIE)
         assert await prepare(engine, **regex("def"))
+
+
+@pytest.mark.parametrize("token", ["<[258]>", "<[^0-2]>", "<|im_start|>"])
+@on_loop
+async def test_a_special_token_does_not_hide_a_costly_grammar_from_its_trial(monkeypatch, token):
+    monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 0.1)
+    costly = {"type": "object", "properties": {str(index): {} for index in range(9000)}}
+    async with pretend_engine() as engine:
+        assert await prepare(engine, grammar=Grammar("lark", f'start: "a" {token} %json {{}}'))
+        with pytest.raises(InvalidRequest, match="simplify it"):
+            source = f'start: "a" {token} %json {json.dumps(costly)}'
+            await prepare(engine, grammar=Grammar("lark", source))

@@ -135,7 +135,7 @@ class Grammars:
         """None if the grammar costs more than this tier allows."""
         try:
             source = translate(grammar)
-            if not tier.trials.is_affordable(source):
+            if not tier.trials.is_affordable(self._compiler.for_trial(source)):
                 return None
             started = time.thread_time()
             self._compiler.compile(source, self._info.vocab_size)

@@ -17,6 +17,9 @@ from shoal_router.text.tokenizer import Tokenizer
 
 # Where an error is in the source, and the lines around it. In a chat, those are Shoal's own.
 _EXCERPT = re.compile(r"\A(at )?\d+\(\d+\): |^ *(\d+ \|.*|\^)$", re.MULTILINE)
+_TOKEN_IDS = re.compile(r"<\[\^?[\d,-]+\]>")
+_TOKEN_NAME = re.compile(r"<[^<>\s]+>")
+_BYTE_TOKENIZERS_SPECIAL_TOKEN = "<[256]>"
 
 
 class Constraint:
@@ -76,6 +79,17 @@ class GrammarCompiler:
             raise ValueError("the model has no EOS token")
         self._eos_token_ids = eos_token_ids
         self._tokenizer = LLTokenizer(tokenizer.backend.to_str(), eos_token=list(eos_token_ids))
+        added = (token.content for token in tokenizer.backend.get_added_tokens_decoder().values())
+        self._token_names = frozenset(added)
+
+    def for_trial(self, source: str) -> str:
+        """The grammar for a tokenizer of bytes, which has none of this model's special tokens.
+
+        An unknown token would end the trial early, and the rest would never be tried.
+        """
+        stand_in = _BYTE_TOKENIZERS_SPECIAL_TOKEN
+        source = _TOKEN_IDS.sub(stand_in, source)
+        return _TOKEN_NAME.sub(lambda m: stand_in if m[0] in self._token_names else m[0], source)
 
     def compile(self, source: str, vocab_size: int, *, drafts: bool = False) -> Constraint:
         """For one sequence. Blocks, with no limit on its time. Raises ValueError."""
