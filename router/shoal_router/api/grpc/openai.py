@@ -20,7 +20,7 @@ from shoal_router.api.grpc.requests import request_of
 from shoal_router.api.grpc.responses import Responder
 from shoal_router.api.http.errors import refusal_of
 from shoal_router.api.http.fields import GrammarSpec
-from shoal_router.api.openai.completions import MAX_LIST_CHOICES, _candidates, _echo
+from shoal_router.api.openai.completions import MAX_LIST_CHOICES, candidates_per_prompt, echo_of
 from shoal_router.api.openai.requests import ChatRequest, CompletionRequest, completion_request
 from shoal_router.api.v1.chat import chat_prompt, chat_request
 from shoal_router.errors import Refused, shown
@@ -59,7 +59,7 @@ async def _chat(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
 
 async def _completion(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
     body = await call.offload.run(_read_completion, call, message)
-    prompts, n, candidates = body.prompts(), body.n or 1, _candidates(call, body)
+    prompts, n, candidates = body.prompts(), body.n or 1, candidates_per_prompt(call, body)
     call.check_list("prompt", len(prompts))
     limit = max(MAX_LIST_CHOICES, call.config.max_client_batch_size)
     if (total := len(prompts) * candidates) > limit:
@@ -70,7 +70,7 @@ async def _completion(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIRespons
         item = replace(request, id=f"{call.id}-{index}", prompt=prompt)
         prepared.append(await call.prepare(item, background=waits))
         await asyncio.sleep(0)  # a short prompt never waits, and a list must not hog the loop
-    echoes = [await _echo(call, each) if body.echo else "" for each in prepared]
+    echoes = [await echo_of(call, each) if body.echo else "" for each in prepared]
     with_tokens = body.logprobs is not None or bool(message.defaults.details or request.top_n)
 
     def respond(index: int, answer: Answer) -> tuple[float, pb.GenerateResponse]:

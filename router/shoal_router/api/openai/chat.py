@@ -1,5 +1,6 @@
 """/v1/chat/completions."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NotRequired
 
@@ -80,13 +81,21 @@ async def chat_completions(body: ChatRequest, call: CurrentCall) -> Response:
         count = sum(writer.reasoning_tokens for writer in writers)
         return {**usage, "completion_tokens_details": {"reasoning_tokens": count}}
 
+    unopened = deque(writers)
+
+    def chunks(index: int, event: Event) -> Iterator[dict[str, object]]:
+        """OpenAI's client needs the choices to appear in their order, whichever starts first."""
+        while unopened and unopened[0].index <= index:
+            yield unopened.popleft().opening()
+        yield from writers[index].pieces(event)
+
     if body.stream:
         return stream_choices(
             call,
             body,
             choices,
             response,
-            lambda index, event: writers[index].pieces(event),
+            chunks,
             headers,
             complete_usage=with_reasoning,
         )
@@ -108,11 +117,10 @@ class _ChatChoiceWriter:
         self, body: ChatRequest, index: int, prompt: ChatPrompt, tokenizer: Tokenizer
     ) -> None:
         self._body = body
-        self._index = index
+        self.index = index
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._parser = prompt.parser()
-        self._started = False
         self.reasoning_tokens = 0  # known once the choice has ended
 
     def whole(self, answer: Answer) -> ChatChoice:
@@ -125,22 +133,23 @@ class _ChatChoiceWriter:
             message["content"] = reply.text or None
             message["tool_calls"] = [_tool_call(c.id, c.name, c.arguments) for c in reply.calls]
         return {
-            "index": self._index,
+            "index": self.index,
             "message": message,
             "logprobs": self._logprobs(answer.tokens),
             "finish_reason": reason_of(reply.end.reason),
         }
 
+    def opening(self) -> dict[str, object]:
+        """The first chunk. OpenAI's clients count its logprobs twice, so it holds only the role."""
+        return self._chunk({"role": "assistant", "content": None if self._prompt.may_call else ""})
+
     def pieces(self, event: Event) -> Iterator[dict[str, object]]:
         """The chunks for one event, in the form that OpenAI's clients can accumulate.
 
         Those clients concatenate every string field, so the role and a call's id are sent only
-        once. They count the first chunk's logprobs twice, so that chunk holds only the role.
+        once.
         """
         may_call = self._prompt.may_call
-        if not self._started:
-            self._started = True
-            yield self._chunk({"role": "assistant", "content": None if may_call else ""})
         fed, reason = self._parser.feed(event), None
         if fed and isinstance(end := fed[-1], parts.End):
             reason, self.reasoning_tokens = reason_of(end.reason), end.reasoning_tokens
@@ -171,7 +180,7 @@ class _ChatChoiceWriter:
     def _chunk(
         self, delta: object, logprobs: ChatLogprobs | None = None, reason: Reason | None = None
     ) -> dict[str, object]:
-        return {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": self.index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, tokens: Sequence[Token]) -> ChatLogprobs | None:
         if not self._body.logprobs:

@@ -56,9 +56,9 @@ class CompletionChoice(TypedDict):
 )
 async def completions(body: CompletionRequest, call: CurrentCall) -> Response:
     """Continues a prompt, or each of a list. A list waits for room, and is never refused for it."""
-    prompts, n, candidates = body.prompts(), body.n or 1, _candidates(call, body)
+    prompts, n, candidates = body.prompts(), body.n or 1, candidates_per_prompt(call, body)
     prepared = await _prepare(call, body, prompts, candidates)
-    echoes = [await _echo(call, each) if body.echo else "" for each in prepared]
+    echoes = [await echo_of(call, each) if body.echo else "" for each in prepared]
     is_list = len(prompts) > 1
     choices = (
         Choices(call.engine, prepared, candidates)
@@ -111,7 +111,7 @@ def _best_first(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     return sorted(candidates, key=lambda each: each.mean_logprob, reverse=True)
 
 
-def _candidates(call: Call, body: CompletionRequest) -> int:
+def candidates_per_prompt(call: Call, body: CompletionRequest) -> int:
     """How many to generate for each prompt."""
     n = body.n or 1
     if body.best_of is None or body.best_of in (1, n):
@@ -153,7 +153,7 @@ async def _prepare(
     return prepared
 
 
-async def _echo(call: Call, prepared: Prepared) -> str:
+async def echo_of(call: Call, prepared: Prepared) -> str:
     """The prompt as the model reads it."""
     if isinstance(prepared.request.prompt, str) and prepared.request.truncate is None:
         return prepared.request.prompt

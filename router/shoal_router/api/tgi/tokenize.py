@@ -12,6 +12,7 @@ from shoal_router.api.http.responses import ChunkedJsonResponse, JsonResponse
 from shoal_router.api.http.routing import CurrentCall, work_router
 from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.tgi.schemas import GenerateRequest
+from shoal_router.api.v1.chat import chat_prompt
 from shoal_router.offload import SMALL_BYTES
 from shoal_router.text.tokenizer import TokenSpan
 
@@ -32,7 +33,7 @@ async def tokenize(body: GenerateRequest, call: CurrentCall) -> Response:
 @router.post("/chat_tokenize", response_model=ChatTokenizeResponse)
 async def chat_tokenize(body: ChatRequest, call: CurrentCall) -> Response:
     """The prompt that `/v1/chat/completions` would make of this body, and its tokens."""
-    prompt = await call.chat_prompt(await call.offload.run(body.chat))
+    prompt = await chat_prompt(call, body)
     pieces = call.engine.tokenizer.chat_spans(prompt.text, prompt.token_ids)
     after = b',"templated_text":%b}' % await call.offload.run(to_json, prompt.text)
     return await _listing(call, pieces, b'{"tokenize_response":', after)
