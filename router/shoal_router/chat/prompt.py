@@ -130,6 +130,8 @@ class PromptBuilder:
         low, high = 0, len(starts) - 1
         best, length = await self._starting_at(chat, use, starts[high], task)
         if length > limit:
+            if length > self._max_input_tokens:
+                return best  # the engine refuses it, as any prompt that overfills the context
             raise Refused(
                 f"`truncate` is {limit}, but the system message and the last turn alone "
                 f"have {length} tokens"

@@ -45,10 +45,14 @@ def cache_allowance(host_ranks: int) -> int:
     return available_memory() // 4 // host_ranks
 
 
+def cache_root() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(home, "shoal")
+
+
 def cache_directory(name: str, *, holds: str) -> Path | None:
     """A folder for compiled code. None, with a warning, if it cannot be written."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    directory = Path(home, "shoal", name)
+    directory = cache_root() / name
     try:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()

@@ -7,7 +7,6 @@ damaged machine code unchecked, and misses a change in any source file but the f
 import contextlib
 import hashlib
 import logging
-import os
 import pickle
 import secrets
 import sys
@@ -23,6 +22,7 @@ from numba.core.compiler import CompileResult
 
 from shoal_shard.backends import noise
 from shoal_shard.backends.base import Activation
+from shoal_shard.hardware.host import cache_root
 
 logger = logging.getLogger(__name__)
 
@@ -71,8 +71,7 @@ class KernelCache:
         versions = sys.version, numba.__version__, llvmlite.__version__
         target = repr((versions, context.codegen().magic_tuple(), str(signature)))
         name = f"{self._name}-{hashlib.sha256(target.encode()).hexdigest()[:16]}.kernel"
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-        return Path(home, "shoal", "kernels", source_digest(), name)
+        return cache_root() / "kernels" / source_digest() / name
 
 
 @cache
