@@ -10,6 +10,7 @@ import ssl
 import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -108,7 +109,9 @@ async def run(
         failed = asyncio.create_task(engine.wait_failed())
         stack.callback(failed.cancel)
 
-        service = Service(config, engine, tracer)
+        service = Service(
+            replace(config, port=http_port.number, grpc_port=grpc_port.number), engine, tracer
+        )
         await stack.enter_async_context(serving_grpc(service, grpc_port, _FLUSH_SECONDS))
         await stack.enter_async_context(serving_http(service, http_port, _FLUSH_SECONDS))
         on_ready(http_port.number, grpc_port.number)

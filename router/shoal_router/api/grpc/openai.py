@@ -4,7 +4,6 @@ Only the defaults differ from the route's. What the body leaves unset comes from
 `defaults`, and is otherwise as for Generate: greedy, unless a chat model's config samples.
 """
 
-import asyncio
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,13 +13,11 @@ from pydantic_core import from_json
 from shoal_proto import generation_pb2 as pb
 from shoal_router.api.answer import Answer
 from shoal_router.api.call import Call
-from shoal_router.api.choices import Choices
-from shoal_router.api.errors import ListTooLong
 from shoal_router.api.grpc.requests import request_of
 from shoal_router.api.grpc.responses import Responder
 from shoal_router.api.http.errors import refusal_of
 from shoal_router.api.http.fields import GrammarSpec
-from shoal_router.api.openai.completions import MAX_LIST_CHOICES, candidates_per_prompt, echo_of
+from shoal_router.api.openai.candidates import start_candidates
 from shoal_router.api.openai.requests import ChatRequest, CompletionRequest, completion_request
 from shoal_router.api.v1.chat import chat_prompt, chat_request
 from shoal_router.errors import Refused, shown
@@ -59,34 +56,18 @@ async def _chat(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
 
 async def _completion(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
     body = await call.offload.run(_read_completion, call, message)
-    prompts, n, candidates = body.prompts(), body.n or 1, candidates_per_prompt(call, body)
-    call.check_list("prompt", len(prompts))
-    limit = max(MAX_LIST_CHOICES, call.config.max_client_batch_size)
-    if (total := len(prompts) * candidates) > limit:
-        raise ListTooLong(f"the body asks for {total} choices, and the limit is {limit}: split it")
     request = await call.offload.run(lambda: _detailed(completion_request(call, body), message))
-    waits, prepared = message.background or len(prompts) > 1, []
-    for index, prompt in enumerate(prompts):
-        item = replace(request, id=f"{call.id}-{index}", prompt=prompt)
-        prepared.append(await call.prepare(item, background=waits))
-        await asyncio.sleep(0)  # a short prompt never waits, and a list must not hog the loop
-    echoes = [await echo_of(call, each) if body.echo else "" for each in prepared]
+    candidates = await start_candidates(call, body, request, background=message.background)
     with_tokens = body.logprobs is not None or bool(message.defaults.details or request.top_n)
 
-    def respond(index: int, answer: Answer) -> tuple[float, pb.GenerateResponse]:
+    def respond(index: int, answer: Answer) -> pb.GenerateResponse:
         response = Responder(None).whole(answer, with_tokens=with_tokens)
-        response.text = echoes[index // candidates] + response.text
-        return answer.mean_logprob, response
+        response.text = candidates.echo(index) + response.text
+        return response
 
-    choices = (
-        Choices(call.engine, prepared, candidates) if waits else call.admit(prepared[0], candidates)
-    )
-    scored = await call.collect_as(choices, respond)
-    if candidates > n:
-        groups = (scored[at : at + candidates] for at in range(0, total, candidates))
-        scored = [each for group in groups for each in sorted(group, key=lambda s: -s[0])[:n]]
+    kept, _ = await candidates.collect_best(call, respond)
     grammar = None if body.echo else request.grammar  # an echo is not held to it
-    return await call.offload.run(_response, [response for _, response in scored], grammar)
+    return await call.offload.run(_response, kept, grammar)
 
 
 def _read_chat(call: Call, message: pb.OpenAIRequest) -> ChatRequest:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -56,7 +55,7 @@ class _Health(health_pb2_grpc.HealthServicer):
 @asynccontextmanager
 async def serving_grpc(service: Service, port: Port, flush_seconds: int) -> AsyncIterator[None]:
     # /info reports the port, which may have been picked only now.
-    config = service.config = replace(service.config, grpc_port=port.number)
+    config = service.config
     largest_message = min(_PAYLOADS_IN_A_MESSAGE * config.payload_limit, 2**31 - 1)
     server = grpc.aio.server(
         options=[

@@ -1,0 +1,104 @@
+"""Starts the answers to a completion's prompts, and picks the best under `best_of`."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from shoal_router.api.answer import Answer
+from shoal_router.api.call import Call
+from shoal_router.api.choices import Choices
+from shoal_router.api.errors import ListTooLong
+from shoal_router.api.openai.requests import CompletionRequest
+from shoal_router.engine.validation import Prepared
+from shoal_router.errors import InvalidRequest, Refused
+from shoal_router.request import Finish, Request
+
+MAX_LIST_CHOICES = 4096  # or --max-client-batch-size, if that is more
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Candidates:
+    choices: Choices
+    n: int  # how many are kept for each prompt
+    echoes: Sequence[str]  # by prompt
+
+    def echo(self, index: int) -> str:
+        return self.echoes[index // self.choices.per_prompt]
+
+    async def collect_best(
+        self, call: Call, convert: Callable[[int, Answer], T]
+    ) -> tuple[list[T], list[Finish]]:
+        """The answers that are kept, converted, and how every candidate finished."""
+        scored = await call.collect_as(
+            self.choices, lambda i, answer: (convert(i, answer), answer.mean_logprob, answer.finish)
+        )
+        kept, size = scored, self.choices.per_prompt
+        if size > self.n:
+            groups = (scored[first : first + size] for first in range(0, len(scored), size))
+            ranked = (sorted(group, key=lambda each: -each[1]) for group in groups)
+            kept = [each for group in ranked for each in group[: self.n]]
+        return [converted for converted, _, _ in kept], [finish for _, _, finish in scored]
+
+
+async def start_candidates(
+    call: Call, body: CompletionRequest, request: Request, *, background: bool = False
+) -> Candidates:
+    """`request` is the body's, without a prompt. A list of prompts always waits for room."""
+    prompts, per_prompt = body.prompts(), _candidates_per_prompt(call, body)
+    prepared = await _prepare(call, request, prompts, per_prompt, background)
+    echoes = [await _echo(call, each) if body.echo else "" for each in prepared]
+    if background or len(prompts) > 1:
+        return Candidates(Choices(call.engine, prepared, per_prompt), body.n or 1, echoes)
+    return Candidates(call.admit(prepared[0], per_prompt), body.n or 1, echoes)
+
+
+def _candidates_per_prompt(call: Call, body: CompletionRequest) -> int:
+    """How many to generate for each prompt."""
+    n = body.n or 1
+    if body.best_of is None or body.best_of in (1, n):
+        return n
+    limit = call.config.max_best_of
+    if not n < body.best_of <= limit:
+        raise Refused(
+            f"`best_of` is {body.best_of}, and must be at least `n` ({n}) "
+            f"and at most {limit} (--max-best-of)"
+        )
+    if body.stream:
+        raise Refused("`best_of` above `n` cannot be streamed")
+    return body.best_of
+
+
+async def _prepare(
+    call: Call, request: Request, prompts: Sequence[str | list[int]], copies: int, background: bool
+) -> list[Prepared]:
+    """Checks every prompt before any starts: this route has no way to fail one alone."""
+    call.check_list("prompt", len(prompts))
+    limit = max(MAX_LIST_CHOICES, call.config.max_client_batch_size)
+    if (total := len(prompts) * copies) > limit:
+        raise ListTooLong(
+            f"the prompts times `n` make {total} choices, and the limit is {limit}: "
+            "split the list, or raise --max-client-batch-size"
+        )
+    if len(prompts) == 1:
+        return [await call.prepare(replace(request, prompt=prompts[0]), background=background)]
+    prepared = []
+    for index, prompt in enumerate(prompts):
+        item = replace(request, id=f"{call.id}-{index}", prompt=prompt)
+        try:
+            prepared.append(await call.prepare(item, background=True))
+        except InvalidRequest as error:
+            error.args = (f"prompt {index}: {error}",)
+            raise
+        await asyncio.sleep(0)
+    return prepared
+
+
+async def _echo(call: Call, prepared: Prepared) -> str:
+    """The prompt as the model reads it."""
+    if isinstance(prepared.request.prompt, str) and prepared.request.truncate is None:
+        return prepared.request.prompt
+    decode = call.engine.tokenizer.backend.decode
+    return str(await call.offload.run(decode, prepared.token_ids, skip_special_tokens=False))
