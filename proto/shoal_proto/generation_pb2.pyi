@@ -519,7 +519,7 @@ class OpenAIRequest(google.protobuf.message.Message):
     DEFAULT_THINKING_FIELD_NUMBER: builtins.int
     BACKGROUND_FIELD_NUMBER: builtins.int
     route: builtins.str
-    """"/v1/chat/completions" or "/v1/completions"."""
+    """"/v1/chat/completions", "/v1/responses" or "/v1/completions"."""
     body: builtins.str
     """The JSON that would be posted to that route. `stream` has no effect."""
     default_reasoning_effort: builtins.str

@@ -22,6 +22,7 @@ PROMPT_FIELDS = ("prompt", "inputs", "messages")
 _ID_FIELDS = ("id", "custom_id")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 COMPLETIONS_ROUTE, CHAT_ROUTE = "/v1/completions", "/v1/chat/completions"
+RESPONSES_ROUTE = "/v1/responses"
 
 _ALIASES = {
     "max_tokens": "max_new_tokens",
@@ -174,10 +175,14 @@ class RowParser:
         A body may also be written with the looser names and types that plain rows allow, which the
         route ignores or refuses. So it is put in the client's terms too, where that is possible.
         """
-        if url not in (CHAT_ROUTE, COMPLETIONS_ROUTE):
-            raise _bad("url", url, f"it must be {COMPLETIONS_ROUTE} or {CHAT_ROUTE}")
+        if url not in (CHAT_ROUTE, COMPLETIONS_ROUTE, RESPONSES_ROUTE):
+            raise _bad(
+                "url", url, f"it must be {COMPLETIONS_ROUTE}, {CHAT_ROUTE} or {RESPONSES_ROUTE}"
+            )
         fields = _object("body", body)
         row.route, row.body = url, body
+        if url == RESPONSES_ROUTE:
+            return
         with suppress(InvalidRequestError):
             model = str(fields.pop("model", "")) or None
             prompt = self._prompt(fields)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from shoal._batch.rows import CHAT_ROUTE, Row
+from shoal._batch.rows import CHAT_ROUTE, RESPONSES_ROUTE, Row
 from shoal._errors import InvalidRequestError
 from shoal._requests import CHAT_OPTIONS, GRAMMARS, check_parameters, to_wire, wire_parameters
 from shoal._responses import ServerInfo
@@ -85,6 +85,9 @@ class JobSettings:
             return translated or InvalidRequestError(
                 f"the body is invalid, or needs a newer server than this one ({info.version})"
             )
+        if row.route == RESPONSES_ROUTE:
+            system = {"instructions": self.system} if self.system else {}
+            return _openai_request(row.route, system | body, parameters)
         if translated and body.get(key) != row.prompt:  # a role like "User " has been corrected
             return translated
         route, prompt = row.route, self.prompt(body.get(key))
@@ -95,15 +98,21 @@ class JobSettings:
             body = {name: value for name, value in body.items() if name != "prompt"}
         if prompt is not None:
             body = body | {key: prompt}
-        checked = check_parameters(parameters)
-        request = pb.OpenAIRequest(
-            route=route,
-            body=_json_text(body),
-            defaults=wire_parameters({k: v for k, v in checked.items() if k not in CHAT_OPTIONS}),
-            default_reasoning_effort=checked.get("reasoning_effort", ""),
-            default_thinking=checked.get("thinking"),
-        )
+        request = _openai_request(route, body, parameters)
         return WithFallback(request, translated) if translated else request
+
+
+def _openai_request(
+    route: str, body: Mapping[str, Any], parameters: dict[str, Any]
+) -> pb.OpenAIRequest:
+    checked = check_parameters(parameters)
+    return pb.OpenAIRequest(
+        route=route,
+        body=_json_text(body),
+        defaults=wire_parameters({k: v for k, v in checked.items() if k not in CHAT_OPTIONS}),
+        default_reasoning_effort=checked.get("reasoning_effort", ""),
+        default_thinking=checked.get("thinking"),
+    )
 
 
 def row_seed(seed: int, row_id: object) -> int:

@@ -69,6 +69,19 @@ async def test_a_batch_row_means_what_its_body_means_to_the_route(tmp_path):
 
 
 @on_loop
+async def test_a_responses_row_means_what_its_body_means_to_the_route(tmp_path):
+    body = {"input": "hello", "temperature": 0.5, "seed": 3, "max_output_tokens": 12}
+    bodies = [("/v1/responses", body), ("/v1/responses", body | {"previous_response_id": "a"})]
+    async with router() as served:
+        answer = await served.answer("/v1/responses", instructions="Be brief.", **body)
+        expected = sent_to_the_shard(served)
+        row, refused = await batch(served, tmp_path, bodies, "--system", "Be brief.")
+        assert sent_to_the_shard(served) == expected
+    assert row["generated_text"] == answer["output"][0]["content"][0]["text"]
+    assert "previous_response_id" in refused["error"]
+
+
+@on_loop
 async def test_flags_fill_in_only_what_a_body_leaves_unset(tmp_path):
     own = {"n_predict": 2, "repeat_penalty": 2, "guided_regex": "[xy]+"}
     bodies = [(COMPLETIONS, {"prompt": "a", "unknown": 1} | more) for more in ({}, own)]

@@ -23,17 +23,22 @@ from shoal_router.api.v1.chat import chat_prompt, chat_request
 from shoal_router.errors import Refused, shown
 from shoal_router.request import Grammar, Request
 
-CHAT_ROUTE, COMPLETIONS_ROUTE = ROUTES = ("/v1/chat/completions", "/v1/completions")
+COMPLETIONS_ROUTE = "/v1/completions"
+_CHAT_BODIES: dict[str, type[ChatRequest | ResponsesRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/responses": ResponsesRequest,
+}
+ROUTES = (*_CHAT_BODIES, COMPLETIONS_ROUTE)
 
-_Body = TypeVar("_Body", ChatRequest, CompletionRequest)
+_Body = TypeVar("_Body", bound=ChatRequest | ResponsesRequest | CompletionRequest)
 
 
 async def answer_body(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
-    if message.route == CHAT_ROUTE:
+    if message.route in _CHAT_BODIES:
         return await _chat(call, message)
     if message.route == COMPLETIONS_ROUTE:
         return await _completion(call, message)
-    raise Refused(f"`route` is {shown(message.route)}, and must be {' or '.join(ROUTES)}")
+    raise Refused(f"`route` is {shown(message.route)}, and must be one of {', '.join(ROUTES)}")
 
 
 async def _chat(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
@@ -42,8 +47,11 @@ async def _chat(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
         prompt = await chat_prompt(call, body)
         asked = await call.offload.run(lambda: _detailed(chat_request(call, body), message))
         request = await call.offload.run(prompt.apply, asked)
-    choices = await call.start(request, body.n or 1, background=message.background)
-    with_tokens = bool(body.logprobs or message.defaults.details or request.top_n)
+    n, logprobs = (
+        (body.n, body.logprobs) if isinstance(body, ChatRequest) else (1, body.lists_logprobs)
+    )
+    choices = await call.start(request, n or 1, background=message.background)
+    with_tokens = bool(logprobs or message.defaults.details or request.top_n)
 
     def respond(_: int, answer: Answer) -> pb.GenerateResponse:
         response = Responder(prompt).whole(answer, with_tokens=with_tokens)
@@ -70,8 +78,8 @@ async def _completion(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIRespons
     return await call.offload.run(_response, kept, grammar)
 
 
-def _read_chat(call: Call, message: pb.OpenAIRequest) -> ChatRequest:
-    body = _read(ChatRequest, call, message)
+def _read_chat(call: Call, message: pb.OpenAIRequest) -> ChatRequest | ResponsesRequest:
+    body = _read(_CHAT_BODIES[message.route], call, message)
     given, unset = body.chat(), dict[str, Any]()
     if given.reasoning_effort is None and given.thinking is None:
         unset["reasoning_effort"] = message.default_reasoning_effort or None
