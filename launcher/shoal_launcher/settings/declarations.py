@@ -195,7 +195,7 @@ class RequestSettings:
         ROUTER, POSITIVE, "The most bytes in one request.",
     )] = 2_000_000
     validation_workers: Annotated[int, Flag(
-        ROUTER, POSITIVE, "Threads that parse and tokenise small requests. Large ones share one more.",
+        ROUTER, POSITIVE, "Threads that prepare small requests. Large ones share one more.",
     )] = 2
     disable_grammar_support: Annotated[bool, Flag(
         ROUTER, bool, "Refuse requests that carry a grammar.",

@@ -19,6 +19,7 @@ from shoal_router.api.http.errors import refusal_of
 from shoal_router.api.http.fields import GrammarSpec
 from shoal_router.api.openai.candidates import start_candidates
 from shoal_router.api.openai.requests import ChatRequest, CompletionRequest, completion_request
+from shoal_router.api.openai.responses.request import ResponsesRequest
 from shoal_router.api.v1.chat import chat_prompt, chat_request
 from shoal_router.errors import Refused, shown
 from shoal_router.request import Grammar, Request
