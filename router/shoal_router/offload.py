@@ -2,7 +2,7 @@
 
 - Small work never queues behind large: each has threads of its own.
 - Large work runs one piece at a time, so it takes at most one core and one piece's memory. While
-  the shards are generating it rests between pieces, and so leaves them half of that core.
+  the shards are generating it rests between pieces, and so leaves them half of that core or more.
 - Among large tasks the smaller goes first, but a task that has waited long enough is not passed.
 """
 
@@ -25,6 +25,7 @@ INLINE_BYTES = 2000
 SMALL_BYTES = 32_768
 # A large task can be passed by smaller ones for this long: 20 s if it has 2 MB.
 _PATIENCE_SECONDS_PER_BYTE = 1e-5
+_LONG_PIECE_SECONDS = 0.05
 
 
 class Offloader:
@@ -60,6 +61,11 @@ class OffloadedTask:
         return await asyncio.get_running_loop().run_in_executor(self.offloader.small_pool, piece)
 
 
+def _rest_after(seconds: float) -> float:
+    """A long piece is one call into a library, which holds the GIL and so stops every stream."""
+    return seconds if seconds < _LONG_PIECE_SECONDS else 3 * seconds
+
+
 def _without_collections(piece: Callable[[], T]) -> T:
     """Making a million objects would start many garbage collections, all holding the GIL."""
     gc.disable()
@@ -87,7 +93,7 @@ class _Lane:
             if not finished.cancelled():
                 finished.exception()  # marks it as seen, in case the caller has gone
             # Even the shortest rest lets this task queue its next piece before the lane moves on.
-            rest = time.monotonic() - started if self.should_rest() else 0
+            rest = _rest_after(time.monotonic() - started) if self.should_rest() else 0
             loop.call_later(max(rest, 0.001), self._pass_on)
 
         running = loop.run_in_executor(self.thread, _without_collections, piece)

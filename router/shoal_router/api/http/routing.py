@@ -34,9 +34,9 @@ class _JsonRoute(APIRoute):
         handle = super().get_route_handler()
         body_type = TypeAdapter(get_type_hints(self.endpoint, include_extras=True)["body"])
 
-        def validate(parsed: object) -> object:
+        def validate(parsed: object, call: Call) -> object:
             try:
-                return body_type.validate_python(parsed, from_attributes=True)
+                return body_type.validate_python(parsed, from_attributes=True, context=call)
             except ValidationError as error:
                 raise refusal_of(error.errors()) from None
 
@@ -45,7 +45,7 @@ class _JsonRoute(APIRoute):
             offload, content_type = request.state.call.offload, request.headers.get("content-type")
             request.parsed = await offload.run(_parse, content_type or "", await request.body())
             if request.parsed is not None:  # FastAPI reports that as a missing body
-                request.parsed = await offload.run(validate, request.parsed)
+                request.parsed = await offload.run(validate, request.parsed, request.state.call)
             response = await handle(request)
             response.headers["x-request-id"] = request.state.call.id
             return response

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from shoal_router.api.call import Call
 from shoal_router.api.http.fields import Body, GrammarSpec, Integer, Items
@@ -60,6 +60,15 @@ class CompletionRequest(OpenAIRequest):
     logprobs: Integer | None = Field(None, description="List logprobs, and this many alternatives.")
     best_of: int | None = Field(None, ge=1, le=MAX_CHOICES, description="Keep the best `n`.")
     suffix: str | None = Field(None, description="Not supported.")
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _refuse_long_list(cls, prompt: object, info: ValidationInfo) -> object:
+        """At once, since validating a list of a million prompts would hold up every stream."""
+        call = info.context
+        if call and isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            call.check_list("prompt", len(prompt))
+        return prompt
 
     @model_validator(mode="after")
     def _refuse_suffix(self) -> Self:
