@@ -89,6 +89,7 @@ async def test_a_trial_that_cannot_run_is_logged_and_tried_again(monkeypatch, ca
     def no_descriptors(*_, **__):
         raise OSError(24, "Too many open files")
 
+    earlier = set(psutil.Process().children())
     async with pretend_engine() as engine:
         with monkeypatch.context() as patch:
             patch.setattr(grammar_trial.subprocess, "Popen", no_descriptors)
@@ -97,7 +98,7 @@ async def test_a_trial_that_cannot_run_is_logged_and_tried_again(monkeypatch, ca
         assert "Too many open files" in caplog.text
         assert await prepare(engine, **regex("abc"))
 
-        children = psutil.Process().children()
+        children = set(psutil.Process().children()) - earlier
         [helper] = [each for each in children if grammar_trial.__name__ in each.cmdline()]
         helper.kill()
         await until(lambda: helper.status() == psutil.STATUS_ZOMBIE)

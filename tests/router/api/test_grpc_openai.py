@@ -15,6 +15,8 @@ from tests.router.api.support import HELLO, router
 from tests.router.pretend_shard import PretendShard
 from tests.router.support import until
 
+pytestmark = pytest.mark.slow
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SAMPLED = {"temperature": 0.5, "seed": 3, "max_tokens": 12}
 BODIES = [
@@ -36,7 +38,8 @@ async def run(*arguments):
 async def batch(served, folder, bodies, *flags):
     source, output = folder / "in.jsonl", folder / "out.jsonl"
     source.write_text("\n".join(json.dumps({"url": url, "body": body}) for url, body in bodies))
-    await run("batch", source, "-o", output, "--server", served.grpc_address, *flags)
+    done = await run("batch", source, "-o", output, "--server", served.grpc_address, *flags)
+    assert output.exists(), (done.output, done.exception)
     return [json.loads(line) for line in output.read_text().splitlines()]
 
 
@@ -76,7 +79,11 @@ async def test_a_responses_row_means_what_its_body_means_to_the_route(tmp_path):
         answer = await served.answer("/v1/responses", instructions="Be brief.", **body)
         expected = sent_to_the_shard(served)
         row, refused = await batch(served, tmp_path, bodies, "--system", "Be brief.")
-        assert sent_to_the_shard(served) == expected
+        assert expected[0] in sent_to_the_shard(served)  # beside the job's trial of its flags
+        (again := tmp_path / "again").mkdir()
+        plain = ("/v1/responses", body | {"text": {"format": {"type": "text"}}})
+        held, free = await batch(served, again, [bodies[0], plain], "--regex", "[0-9]{3}")
+    assert held["generated_text"].isdecimal() and free["generated_text"].isalpha()
     assert row["generated_text"] == answer["output"][0]["content"][0]["text"]
     assert "previous_response_id" in refused["error"]
 

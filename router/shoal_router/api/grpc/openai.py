@@ -16,11 +16,16 @@ from shoal_router.api.call import Call
 from shoal_router.api.grpc.requests import request_of
 from shoal_router.api.grpc.responses import Responder
 from shoal_router.api.http.errors import refusal_of
-from shoal_router.api.http.fields import GrammarSpec
 from shoal_router.api.openai.candidates import start_candidates
-from shoal_router.api.openai.requests import ChatRequest, CompletionRequest, completion_request
+from shoal_router.api.openai.requests import (
+    ChatRequest,
+    CompletionRequest,
+    OpenAIRequest,
+    completion_request,
+)
 from shoal_router.api.openai.responses.request import ResponsesRequest
 from shoal_router.api.v1.chat import chat_prompt, chat_request
+from shoal_router.api.v1.fields import GenerationFields
 from shoal_router.errors import Refused, shown
 from shoal_router.request import Grammar, Request
 
@@ -31,7 +36,7 @@ _CHAT_BODIES: dict[str, type[ChatRequest | ResponsesRequest]] = {
 }
 ROUTES = (*_CHAT_BODIES, COMPLETIONS_ROUTE)
 
-_Body = TypeVar("_Body", bound=ChatRequest | ResponsesRequest | CompletionRequest)
+_Body = TypeVar("_Body", bound=GenerationFields)
 
 
 async def answer_body(call: Call, message: pb.OpenAIRequest) -> pb.OpenAIResponse:
@@ -115,8 +120,10 @@ def _read(model: type[_Body], call: Call, message: pb.OpenAIRequest) -> _Body:
         "do_sample": message.defaults.do_sample if message.defaults.HasField("do_sample") else None,
         "logit_bias": {str(token): bias for token, bias in default.logit_bias.items()},
         "cache_salt": default.cache_salt,
-        "response_format": None if given.grammar else _grammar_spec(default.grammar),
     }
+    if default.grammar and not given.grammar and not _sets_a_format(body):
+        field = "guided_regex" if default.grammar.kind == "regex" else "guided_json"
+        by_field[field] = default.grammar.source
     unset = {name: value for name, value in by_field.items() if getattr(body, name) is None}
     unset["extra_parameters"] = {**default.parameters, **given.parameters}
     return body.model_copy(update=unset | {"stream": False})
@@ -132,11 +139,11 @@ def _detailed(request: Request, message: pb.OpenAIRequest) -> Request:
     )
 
 
-def _grammar_spec(grammar: Grammar | None) -> GrammarSpec | None:
-    if grammar is None:
-        return None
-    kind = "regex" if grammar.kind == "regex" else "json"
-    return GrammarSpec.model_validate({"type": kind, "value": grammar.source})
+def _sets_a_format(body: GenerationFields) -> bool:
+    """Even plain text, which overrides a default grammar."""
+    if isinstance(body, ResponsesRequest):
+        return bool(body.text and body.text.format)
+    return isinstance(body, OpenAIRequest) and body.response_format is not None
 
 
 def _response(choices: list[pb.GenerateResponse], grammar: Grammar | None) -> pb.OpenAIResponse:
