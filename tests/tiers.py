@@ -17,7 +17,6 @@ SLOW = {
         "test_a_connection_is_not_idle_while_its_request_runs",
         "test_a_connection_that_brings_no_request_is_closed",
         "test_a_grammar_that_exhausts_the_compiler_harms_nobody",
-        "test_busy_is_not_dead",
         # These send many requests.
         "test_a_burst_of_calls_is_answered_or_refused_and_never_cancelled",
         "test_crowded_requests_get_what_each_would_alone",
@@ -44,7 +43,6 @@ SLOW = {
         "test_a_whole_model_through_the_kernels",
         "test_attention_on_ragged_batches",
         "test_keep_best",
-        "test_the_real_kernels_pass_their_check",
     ],
 }
 

@@ -14,6 +14,8 @@ import pytest
 from tests.e2e.harness import SMOLLM
 from tests.release.pages import blocks
 
+pytestmark = pytest.mark.slow
+
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}

@@ -15,6 +15,8 @@ import pytest
 from tests.e2e.faults import Faults, Footprint, Stream, is_healthy, load
 from tests.e2e.harness import START_SECONDS, free_ports, is_running, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 # Well below the default --shard-timeout, so that a test cannot pass by waiting for that timeout.
 DETECTION_SECONDS = 5
 
@@ -52,7 +54,6 @@ def assert_group_failed(server, streams, footprint, rank, within):
     return [stream.error for stream in streams]
 
 
-@pytest.mark.slow
 def test_a_rank_is_killed(launch, faults):
     server = launch("--max-batch-size", 1).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
@@ -74,7 +75,6 @@ def test_a_rank_raises_and_every_process_logs_json(launch, faults):
     assert "Once upon a time" not in server.logs
 
 
-@pytest.mark.slow
 def test_a_rank_freezes(launch, faults):
     server = launch("--max-batch-size", 1, "--shard-timeout", 2).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
@@ -82,7 +82,6 @@ def test_a_rank_freezes(launch, faults):
     assert_group_failed(server, streams, footprint, rank=1, within=2 + DETECTION_SECONDS)
 
 
-@pytest.mark.slow
 def test_a_step_never_returns(launch, faults):
     server = launch("--max-batch-size", 1, "--step-timeout", 2).wait_ready()
     footprint, streams = Footprint(server), load(server, faults)
@@ -90,7 +89,6 @@ def test_a_step_never_returns(launch, faults):
     assert_group_failed(server, streams, footprint, rank=1, within=2 + DETECTION_SECONDS)
 
 
-@pytest.mark.slow
 def test_a_busy_server_is_healthy_and_sigterm_lets_it_finish(launch, faults):
     limits = ["--max-batch-size", 1, "--max-concurrent-requests", 2]
     server = launch(*limits, "--shard-timeout", 2, "--step-timeout", 60, shards=1).wait_ready()
@@ -119,7 +117,6 @@ def test_a_busy_server_is_healthy_and_sigterm_lets_it_finish(launch, faults):
     footprint.wait_gone()
 
 
-@pytest.mark.slow
 def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(launch, faults):
     port, grpc_port = free_ports(2)
     same_flags = ["--port", port, "--grpc-port", grpc_port]
@@ -154,7 +151,6 @@ def test_two_servers_share_a_host_and_leave_nothing_however_they_are_killed(laun
     footprint.wait_gone()
 
 
-@pytest.mark.slow
 def test_requests_that_outlast_the_termination_timeout_get_an_error(launch, faults):
     server = launch("--graceful-termination-timeout", 0.5, shards=1).wait_ready()
     faults.inject(0, "sleep 0.02")
@@ -164,7 +160,6 @@ def test_requests_that_outlast_the_termination_timeout_get_an_error(launch, faul
     assert server.wait_exit() == 0
 
 
-@pytest.mark.slow
 def test_recovery(launch, faults):
     server = launch("--max-shard-restarts", 3).wait_ready()
     footprint, router = Footprint(server), server.router_pid
@@ -198,7 +193,6 @@ def test_recovery(launch, faults):
     assert_group_failed(server, [], footprint, rank=0, within=DETECTION_SECONDS)
 
 
-@pytest.mark.slow
 def test_replacements_that_cannot_start_end_the_wait(launch, faults):
     server = launch("--max-shard-restarts", 1, shards=1).wait_ready()
     footprint = Footprint(server)

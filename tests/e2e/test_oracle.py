@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.e2e.harness import SMOLLM, serve
 
+pytestmark = pytest.mark.slow
+
 GPT2 = "openai-community/gpt2"
 NEW_TOKENS = 16
 PROMPTS = [
@@ -48,7 +50,6 @@ def ask(server, prompt, **parameters):
 
 
 @pytest.mark.parametrize(("model_id", "shards"), [(GPT2, 2), (SMOLLM, 3)])
-@pytest.mark.slow
 def test_float32_matches_transformers_alone_batched_chunked_and_sharded(model_id, shards):
     def answers(*flags):
         # Without a prefix cache, so that the batch computes its prompts again.

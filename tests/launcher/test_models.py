@@ -10,6 +10,8 @@ from shoal_launcher.models.resolve import resolve_adapters, resolve_model
 from shoal_launcher.settings.declarations import Settings
 from tests.launcher.hub import REFUSED, TOKEN, digest, pretend_hub
 
+pytestmark = pytest.mark.slow
+
 CONFIG = {"config.json": json.dumps({"n_head": 4})}
 MODEL = CONFIG | {"tokenizer.json": "tokenizer", "model.safetensors": "weights"}
 # huggingface_hub reads its environment once, on import, so each look-up needs a new process.

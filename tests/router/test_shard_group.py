@@ -12,6 +12,8 @@ from tests.router.pretend_model import LETTERS, expected_output
 from tests.router.pretend_shard import PretendShard, pretend_config, pretend_engine
 from tests.router.support import begin, generate, ids_of, metric, until
 
+pytestmark = pytest.mark.slow
+
 ABORTED = grpc.StatusCode.ABORTED
 PROMPT = LETTERS[:10]
 

@@ -15,6 +15,8 @@ from shoal_router.text.loading import load_text
 from tests.router.pretend_shard import router_config
 from tests.router.test_text import SPECIAL, byte_level, listed, metaspace, sentencepiece, some_text
 
+pytestmark = pytest.mark.slow
+
 WINDOW = 768
 
 

@@ -14,6 +14,8 @@ from tests.release.pages import ROOT
 from tests.router.api.support import HELLO, router, token_ids
 from tests.router.pretend_shard import reciting
 
+pytestmark = pytest.mark.slow
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 PROMPTS = {

@@ -13,6 +13,8 @@ from tests.loops import on_loop
 from tests.router.api.support import router
 from tests.router.support import until
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"inputs": "hello", "parameters": {"max_new_tokens": 2}}
 LARGE = {"inputs": "a " * 150_000, "parameters": {"max_new_tokens": 2, "truncate": 5}}
 

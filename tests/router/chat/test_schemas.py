@@ -11,6 +11,8 @@ from shoal_router.request import Request
 from shoal_router.text.grammar_source import MAX_GRAMMAR_CHARACTERS
 from tests.router.chat.support import calls_of, tool
 
+pytestmark = pytest.mark.slow
+
 every_syntax = pytest.mark.parametrize("family", ["plain-json", "qwen-xml", "glm", "gemma4"])
 FAVOURITES = [*'"}]:', "\n</parameter>", "</function>", "</arg_value>", "</tool_call>", '<|"|>']
 FAVOURITES += ['"next"', "next:", '"a"', "a:", "b"]  # which the schemas below require
@@ -236,7 +238,6 @@ def random_schema(rng, depth):
 
 
 @every_syntax
-@pytest.mark.slow
 def test_any_schema_gives_a_call_that_can_be_finished(model_of, family):
     model, rng = model_of(family), random.Random(2)
     for _ in range(15):

@@ -28,6 +28,8 @@ from tests.shard.cuda.support import (
 )
 from tests.shard.support import Driver, shard_config
 
+pytestmark = pytest.mark.slow
+
 LIMITS = {"max_rows": 6, "max_step_tokens": 100, "max_sequence_tokens": 96, "max_draft_tokens": 2}
 
 

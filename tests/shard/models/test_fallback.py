@@ -17,6 +17,8 @@ from tests.shard.models.checkpoints import (
 )
 from tests.shard.models.running import assert_matches, assert_refused, load, whole_and_chunked
 
+pytestmark = pytest.mark.slow
+
 PAGED, PER_SEQUENCE, RECOMPUTING = "on the paged cache", "with a cache per sequence", "recomputing"
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
 CASES = {

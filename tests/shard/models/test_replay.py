@@ -21,6 +21,8 @@ from tests.shard.models.checkpoints import NATIVE, logits_of, make_config, make_
 from tests.shard.models.running import PRELOADED, PROMPTS, drive, observe
 from tests.shard.support import shard_config
 
+pytestmark = pytest.mark.slow
+
 LIMITS = shard_pb2.WarmupRequest(
     max_rows=4, max_step_tokens=96, max_sequence_tokens=96, cache_tokens=384
 )
@@ -120,7 +122,6 @@ def _rank(rank, folder, meeting):
     return errors, observe(driver, PROMPTS[:1])[0].tolist()
 
 
-@pytest.mark.slow
 def test_all_ranks_fall_back_when_one_cannot_replay(llama, folder, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
