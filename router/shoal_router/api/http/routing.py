@@ -15,6 +15,7 @@ from pydantic_core import from_json
 from shoal_router.api.call import Call
 from shoal_router.api.http.errors import BadBody, refusal_of
 from shoal_router.api.service import Service
+from shoal_router.errors import RequestError
 
 _STATUSES = (400, 401, 413, 415, 422, 424, 429, 503)
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -35,19 +36,25 @@ class _JsonRoute(APIRoute):
         body_type = TypeAdapter(get_type_hints(self.endpoint, include_extras=True)["body"])
 
         def validate(parsed: object, call: Call) -> object:
+            if parsed is None:  # FastAPI reports that as a missing body
+                return None
+            return body_type.validate_python(parsed, from_attributes=True, context=call)
+
+        def read(content_type: str, body: bytes, call: Call) -> object:
             try:
-                return body_type.validate_python(parsed, from_attributes=True, context=call)
+                return validate(_parse(content_type, body), call)
             except ValidationError as error:
-                raise refusal_of(error.errors()) from None
+                refusal: RequestError = refusal_of(error.errors())
+            except RequestError as error:
+                refusal = error.with_traceback(None)
+            raise refusal  # by now a huge body's objects have been freed, and not on the loop
 
         async def parse_and_handle(request: Request) -> Response:
             request = _ParsedRequest(request.scope, request.receive)
-            offload, content_type = request.state.call.offload, request.headers.get("content-type")
-            request.parsed = await offload.run(_parse, content_type or "", await request.body())
-            if request.parsed is not None:  # FastAPI reports that as a missing body
-                request.parsed = await offload.run(validate, request.parsed, request.state.call)
+            call, content_type = request.state.call, request.headers.get("content-type", "")
+            request.parsed = await call.offload.run(read, content_type, await request.body(), call)
             response = await handle(request)
-            response.headers["x-request-id"] = request.state.call.id
+            response.headers["x-request-id"] = call.id
             return response
 
         return parse_and_handle
