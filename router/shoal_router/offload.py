@@ -25,7 +25,8 @@ INLINE_BYTES = 2000
 SMALL_BYTES = 32_768
 # A large task can be passed by smaller ones for this long: 20 s if it has 2 MB.
 _PATIENCE_SECONDS_PER_BYTE = 1e-5
-_LONG_PIECE_SECONDS = 0.05
+_TICK_SECONDS = 0.01
+_LONGEST_REST_SECONDS = 1.0
 
 
 class Offloader:
@@ -61,9 +62,29 @@ class OffloadedTask:
         return await asyncio.get_running_loop().run_in_executor(self.offloader.small_pool, piece)
 
 
-def _rest_after(seconds: float) -> float:
-    """A long piece is one call into a library, which holds the GIL and so stops every stream."""
-    return seconds if seconds < _LONG_PIECE_SECONDS else 3 * seconds
+class _Stopwatch:
+    """Times a piece, and how long it stalled the event loop by holding the GIL."""
+
+    def __init__(self) -> None:
+        self._started = self._ticked = time.monotonic()
+        self._stalled = 0.0
+        self._tick()
+
+    def stop(self) -> float:
+        """The rest that the piece has earned. A stall stops every stream, so it earns far more."""
+        self._timer.cancel()
+        self._count_stall()
+        return min(max(self._ticked - self._started, 8 * self._stalled), _LONGEST_REST_SECONDS)
+
+    def _tick(self) -> None:
+        self._count_stall()
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    def _count_stall(self) -> None:
+        now = time.monotonic()
+        if now - self._ticked > 2 * _TICK_SECONDS:
+            self._stalled += now - self._ticked
+        self._ticked = now
 
 
 def _without_collections(piece: Callable[[], T]) -> T:
@@ -87,14 +108,14 @@ class _Lane:
 
     async def run(self, piece: Callable[[], T], due: float) -> T:
         await self._wait_turn(due)
-        loop, started = asyncio.get_running_loop(), time.monotonic()
+        loop, stopwatch = asyncio.get_running_loop(), _Stopwatch()
 
         def on_done(finished: asyncio.Future[T]) -> None:
             if not finished.cancelled():
                 finished.exception()  # marks it as seen, in case the caller has gone
+            rest = stopwatch.stop()
             # Even the shortest rest lets this task queue its next piece before the lane moves on.
-            rest = _rest_after(time.monotonic() - started) if self.should_rest() else 0
-            loop.call_later(max(rest, 0.001), self._pass_on)
+            loop.call_later(max(rest if self.should_rest() else 0, 0.001), self._pass_on)
 
         running = loop.run_in_executor(self.thread, _without_collections, piece)
         running.add_done_callback(on_done)

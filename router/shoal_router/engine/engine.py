@@ -77,7 +77,7 @@ class Engine:
             step_timeout=config.step_timeout,
             on_end=lambda job: self._slots.release(1, background=job.sequence.background),
         )
-        offloader.large_lane.should_rest = lambda: self._step_loop.has_jobs
+        offloader.large_lane.should_rest = lambda: self._step_loop.is_busy
         self._recovery = Recovery(
             config, started, scheduler, self._step_loop, self.metrics, on_shard_failure
         )

@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 # these seconds plus this many times the duration that warm-up predicts for it.
 _DEADLINE_SECONDS = 30.0
 _DEADLINE_FACTOR = 30
+_BUSY_AFTER_END_SECONDS = 0.5
 
 
 @dataclass(slots=True)
@@ -68,10 +69,12 @@ class StepLoop:
         self._jobs: dict[Sequence, Job] = {}
         self._compiling: dict[Job, asyncio.Future[Constraint]] = {}
         self._changed = asyncio.Event()
+        self._last_end = 0.0
 
     @property
-    def has_jobs(self) -> bool:
-        return bool(self._jobs)
+    def is_busy(self) -> bool:
+        """Also for a moment after a job ends, since its client is likely to send another."""
+        return bool(self._jobs) or time.monotonic() < self._last_end + _BUSY_AFTER_END_SECONDS
 
     def add(self, job: Job, constraint: asyncio.Future[Constraint] | None = None) -> None:
         """A job with a grammar is scheduled once its `constraint` has been compiled."""
@@ -208,6 +211,7 @@ class StepLoop:
 
     def _end(self, job: Job, error: RequestError | None) -> None:
         del self._jobs[job.sequence]
+        self._last_end = time.monotonic()
         if job in self._compiling:
             self._compiling.pop(job).cancel()
         else:
