@@ -20,6 +20,7 @@ from shoal_shard.backends.specs import (
     AttentionSpec,
     ConvolutionSpec,
     DeltaRuleSpec,
+    Drawn,
     ExpertsSpec,
     KVCache,
     LatentQueries,
@@ -51,13 +52,13 @@ class RunSyntheticStep(Protocol):
 class MultiStepDecode(Protocol):
     """Goes on from a step that decoded one sequence and sampled `token`, within the same block.
 
-    For each of the `streams` from noise.stream, it runs a step and yields a token and its logprob.
-    It ends early if no token can be chosen.
+    For each of the `streams` from noise.stream, it runs a step and yields what that drew, with the
+    `top_n` likeliest tokens. It ends early if no token can be chosen.
     """
 
     def __call__(
-        self, token: int, options: PlainSampling, streams: Iterable[Sequence[int]]
-    ) -> Iterator[tuple[int, float]]: ...
+        self, token: int, options: PlainSampling, top_n: int, streams: Iterable[Sequence[int]]
+    ) -> Iterator[Drawn]: ...
 
 
 class Backend(ABC):
@@ -373,6 +374,20 @@ class Backend(ABC):
         With the logits as keys this is top-k, or top-p if `by_mass`. A row keeps the fewest tokens
         whose number (or total probability, if `by_mass`) reaches its float32 limit, and any that
         tie with the last. A limit of 0, or one that covers every token, leaves the row unchanged.
+        """
+
+    @abstractmethod
+    def keep_allowed(self, logits: Tensor, masks: Tensor) -> None:
+        """Sets to -inf the logit of each token whose bit is 0, or is past the end of the mask.
+
+        `masks` is [rows, words] int32 and contiguous. Token 0 is the first word's lowest bit.
+        """
+
+    @abstractmethod
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        """The int64 ids of each row's `count` highest logits, or of all if there are fewer.
+
+        The highest is first, and among equals, the lowest id.
         """
 
     @abstractmethod

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 
@@ -221,6 +222,13 @@ class AdapterTable(NamedTuple):
     ups: Tensor  # [slots, max rank, outputs]: the B matrices, scaled and transposed
     ranks: Tensor  # [slots, targets] int32; the matrices are zero beyond a rank
     owners: Tensor  # [outputs] int32: the target that each output belongs to
+
+
+class Drawn(NamedTuple):
+    token: int
+    logprob: float
+    top_ids: np.ndarray
+    top_logprobs: np.ndarray
 
 
 class PlainSampling(NamedTuple):

@@ -16,7 +16,7 @@ from shoal_shard.backends.specs import PlainSampling
 from shoal_shard.config import ShardConfig
 from shoal_shard.hardware.staging import Staging
 from shoal_shard.sampling.draws import Draw
-from shoal_shard.sampling.logprobs import likeliest, logprobs_of
+from shoal_shard.sampling.logprobs import logprobs_of
 from shoal_shard.sampling.processors import PROCESSORS
 from shoal_shard.sampling.processors.base import History, Processor, Setup
 from shoal_shard.sampling.processors.constraints import SuppressedTokens
@@ -104,14 +104,15 @@ class Sampler:
                 logits = wanting_raw.put(logits, raw)
             if wanting_top is None:
                 return [chosen, *logprobs_of(self._backend, logits, valid)]
-            top_ids = valid.new_zeros(len(draws), min(top_n, logits.shape[1]))
-            top_ids = wanting_top.put(top_ids, likeliest(wanting_top.take(logits), top_n))
+            top_ids = self._backend.likeliest(wanting_top.take(logits), top_n)
+            if not wanting_top.is_all:
+                top_ids = wanting_top.put(valid.new_zeros(len(draws), top_ids.shape[1]), top_ids)
             return [chosen, *logprobs_of(self._backend, logits, valid, top_ids)]
 
         return sample
 
     def plain_options(self, draw: Draw, *, can_suppress: bool = False) -> PlainSampling | None:
-        """None if the draw needs more than temperature, top-k and top-p.
+        """None if choosing the token needs more than temperature, top-k and top-p.
 
         `can_suppress` says that the caller rules out `suppressed_ids` itself.
         """
@@ -124,8 +125,7 @@ class Sampler:
             elif self._alters(draw) and processor.is_used_by(draw):
                 return None
         temperature, top_k, top_p = values
-        options = PlainSampling(temperature, top_k, top_p, draw.sequence.processed_logprobs)
-        return None if draw.sequence.top_n else options
+        return PlainSampling(temperature, top_k, top_p, draw.sequence.processed_logprobs)
 
     def _alters(self, draw: Draw) -> bool:
         return self._alters_all or draw.has_processors

@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
 from shoal_proto.shard_types import StepResult
 from shoal_shard.backends import noise
 from shoal_shard.backends.base import MultiStepDecode
 from shoal_shard.sampling.draws import Draw
+from shoal_shard.sampling.logprobs import top_tokens_of
 from shoal_shard.sampling.sampler import Sampler
 
 
@@ -34,16 +34,16 @@ class MultiStep:
             return
         started, first = time.perf_counter(), draw.position + 1
         streams = [noise.stream(draw.sequence.seed, first + step) for step in range(steps)]
-        ids, logprobs = [], []
-        for token, logprob in decode(result.token_ids[0], options, streams):
+        ids, top_n = result.token_ids, draw.sequence.top_n
+        for token, logprob, *top in decode(ids[0], options, top_n, streams):
             if math.isnan(logprob):
                 break
+            if top_n:
+                result.top_tokens[len(ids)] = top_tokens_of(*top)
             ids.append(token)
-            logprobs.append(logprob)
+            result.logprobs.append(logprob)
             if token in eos_ids:
                 break
-        tokens[draw.row, first : first + len(ids)] = torch.tensor(ids, dtype=tokens.dtype)
-        result.token_ids.extend(ids)
-        result.logprobs.extend(logprobs)
-        result.token_counts[0] += len(ids)
+        tokens[draw.row, first : draw.position + len(ids)] = tokens.new_tensor(ids[1:])
+        result.token_counts[0] = len(ids)
         result.forward_seconds += time.perf_counter() - started

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal_proto.shard_types import PromptScores, StepResult, TopTokens
+from shoal_proto.shard_types import PromptScores, StepResult
 from shoal_shard.hardware.staging import Staging
 from shoal_shard.messages import Masks
 from shoal_shard.models.base import Model
 from shoal_shard.sampling.draws import Draw
-from shoal_shard.sampling.logprobs import likeliest, logprobs_of, ranks_of
+from shoal_shard.sampling.logprobs import logprobs_of, ranks_of, top_tokens_of
 from shoal_shard.sampling.sampler import Sampler
 from shoal_shard.step.replayed_draws import ReplayedDraws
 from shoal_shard.step.stopwatch import Stopwatch
@@ -113,7 +113,7 @@ class Outputs:
         pieces = []
         for piece, ids in zip(states.split(SCORING_ROWS), targets.split(SCORING_ROWS), strict=True):
             logits = model.logits(piece)
-            top_ids = likeliest(logits, scoring.top_n) if scoring.top_n else None
+            top_ids = model.backend.likeliest(logits, scoring.top_n) if scoring.top_n else None
             pieces.append(logprobs_of(model.backend, logits, ids, top_ids))
             if scoring.with_ranks:
                 pieces[-1].append(ranks_of(logits, ids))
@@ -158,7 +158,7 @@ def _report_draws(
             closed = draw.entry
             continue
         if count := draw.sequence.top_n:
-            top = _top_tokens(arrays[2][index, :count], arrays[3][index, :count])
+            top = top_tokens_of(arrays[2][index, :count], arrays[3][index, :count])
             result.top_tokens[len(result.token_ids)] = top
         result.token_counts[draw.entry] += 1
         result.token_ids.append(token)
@@ -168,7 +168,7 @@ def _report_draws(
 
 
 def _report_scores(scoring: Scoring, result: StepResult, arrays: Sequence[np.ndarray]) -> None:
-    top_tokens = list(map(_top_tokens, arrays[1], arrays[2])) if scoring.top_n else []
+    top_tokens = list(map(top_tokens_of, arrays[1], arrays[2])) if scoring.top_n else []
     ranks = arrays[-1].tolist() if scoring.with_ranks else []
     scores = PromptScores(scoring.positions.start, arrays[0].tolist(), top_tokens, ranks)
     result.prompt_scores[scoring.entry] = scores
@@ -180,8 +180,3 @@ def _report_vector(pooling: Pooling, result: StepResult, arrays: Sequence[np.nda
             result.pooled[pooling.entry] = vector.astype("<f4").tobytes()
         else:
             result.errors[pooling.entry] = "the model's output for this input is not finite"
-
-
-def _top_tokens(ids: np.ndarray, logprobs: np.ndarray) -> TopTokens:
-    possible = np.isfinite(logprobs)
-    return TopTokens(ids[possible].tolist(), logprobs[possible].tolist())

@@ -99,7 +99,7 @@ class ReplayedDraws:
     def _note_options(self, draw: Draw) -> None:
         self._sequences[draw.row] = draw.sequence
         options = self._sampler.plain_options(draw, can_suppress=True)
-        self._is_plain[draw.row] = options is not None
+        self._is_plain[draw.row] = options is not None and not draw.sequence.top_n
         if options is not None:
             self._row_options[:, draw.row] = options
             suppresses = len(self._sampler.suppressed_ids) > 0

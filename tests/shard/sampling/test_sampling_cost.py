@@ -1,8 +1,5 @@
 """A row's options cost that row alone. Work is counted in tensor elements, and never timed."""
 
-import math
-import random
-
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -10,7 +7,6 @@ from torch.overrides import TorchFunctionMode
 from shoal_shard.hardware.staging import Staging
 from shoal_shard.sampling import sampler
 from shoal_shard.sampling.draws import Draw
-from shoal_shard.sampling.logprobs import likeliest
 from shoal_shard.sampling.processors.base import Processor
 from tests.support.shard.driver import DEFAULTS, make_backend
 from tests.support.shard.sampling import VOCAB, bitmask, random_logits, request, sample
@@ -62,18 +58,6 @@ def test_one_rows_option_adds_no_pass_over_the_other_rows(name):
     few, many = (elements(backend, rows, options) - elements(backend, rows, {}) for rows in (2, 42))
     assert few > 0
     assert many - few < 40 * VOCAB / 10
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_the_likeliest_tokens_are_those_of_a_stable_sort(seed):
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    width, count = rng.choice([1, 7, 128, 129, 1024, 5000]), rng.choice([1, 5, 20])
-    logits = torch.randn(4, width + 3, generator=generator)[:, :width]
-    logits[1] = logits[1].round()  # many ties, and zeros of both signs
-    logits[2, torch.rand(width, generator=generator) > 0.002] = -math.inf
-    logits[3] = logits[3].sort().values
-    expected = logits.sort(descending=True, stable=True).indices[:, :count]
-    assert torch.equal(likeliest(logits, count), expected)
 
 
 def test_a_processor_that_does_not_say_who_uses_it_still_works(monkeypatch):

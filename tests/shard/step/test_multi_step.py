@@ -20,16 +20,23 @@ def driver(tiny_llama):
 
 
 def in_calls(driver, extras, **options):
-    """The (token, logprob) pairs of each call, after the prompt's."""
+    """Each token with its logprob and top tokens, for each call after the prompt's."""
     driver.clear()
     driver.add(3, PROMPT, **options)
     responses = [driver.step(extra_steps=extra) for extra in (0, *extras)]
     assert all(each.token_counts == [len(each.token_ids)] for each in responses)
-    return [list(zip(each.token_ids, each.logprobs, strict=True)) for each in responses[1:]]
+    return [
+        [
+            (token, each.logprobs[at], each.top_tokens.get(at))
+            for at, token in enumerate(each.token_ids)
+        ]
+        for each in responses[1:]
+    ]
 
 
 def assert_extra_steps_change_nothing(driver, **options):
-    expected = [pair for [pair] in in_calls(driver, [0] * 12, **options)]
+    expected = [drawn for [drawn] in in_calls(driver, [0] * 12, **options)]
+    assert all(bool(top) == bool(options.get("top_n")) for *_, top in expected)
     assert in_calls(driver, [7, 2, 0], **options) == [expected[:8], expected[8:11], expected[11:]]
 
 
@@ -38,8 +45,9 @@ def assert_extra_steps_change_nothing(driver, **options):
     [{}, {"seed": 1}, NUCLEUS, NUCLEUS | {"processed_logprobs": True}],
     ids=["greedy", "sampled", "nucleus", "processed"],
 )
-def test_a_multi_step_decode_gives_the_tokens_of_single_steps(driver, options):
-    assert_extra_steps_change_nothing(driver, **options)
+@pytest.mark.parametrize("top_n", [0, 3, 60])
+def test_a_multi_step_decode_gives_the_tokens_of_single_steps(driver, options, top_n):
+    assert_extra_steps_change_nothing(driver, top_n=top_n, **options)
 
 
 @pytest.mark.slow
@@ -56,9 +64,7 @@ def test_so_it_does_with_granites_factor_on_the_logits(tmp_path):
     assert_extra_steps_change_nothing(Driver(tmp_path, threads=1), **NUCLEUS)
 
 
-@pytest.mark.parametrize(
-    "options", [{"top_n": 1}, {"logit_bias": {5: 1}}, {"parameters": {"min_p": 0.1}}]
-)
+@pytest.mark.parametrize("options", [{"logit_bias": {5: 1}}, {"parameters": {"min_p": 0.1}}])
 def test_other_options_get_one_token_a_call(driver, options):
     assert len(in_calls(driver, [7], **options)[0]) == 1
 

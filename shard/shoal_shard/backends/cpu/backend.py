@@ -265,6 +265,19 @@ class CpuBackend(Matrices, AttentionOps, EncoderOps, RecurrentOps, Backend):
         arguments = sampling.KeepBest(logits, keys, width, limits, by_mass)
         self._dispatcher.call(KernelCall(sampling.keep_best, arguments, 1), rows)
 
+    def keep_allowed(self, logits: Tensor, masks: Tensor) -> None:
+        rows, width = _logits_shape(logits)
+        arguments = sampling.KeepAllowed(logits, width, masks, masks.shape[1])
+        self._dispatcher.call(KernelCall(sampling.keep_allowed, arguments, 1), rows)
+
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        rows, width = _logits_shape(logits)
+        ids = torch.empty(rows, min(count, width), dtype=torch.int64)
+        counts = torch.full((rows,), ids.shape[1], dtype=torch.int32)
+        arguments = sampling.Likeliest(logits, width, counts, ids, ids.shape[1])
+        self._dispatcher.call(KernelCall(sampling.likeliest, arguments, 1), rows)
+        return ids
+
     def choose(self, logits: Tensor, streams: Tensor) -> Tensor:
         rows, width = _logits_shape(logits)
         tokens = torch.empty(rows, dtype=torch.int64)

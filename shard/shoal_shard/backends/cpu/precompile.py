@@ -35,4 +35,5 @@ if __name__ == "__main__":
         attend = attention.attend_for(torch.bfloat16 if ISA.has_bfloat16 else torch.float16)
         # The shard needs these in this order. Taken from the other end, few are compiled twice.
         draws = sampling.summarise, sampling.temper, sampling.keep_best, sampling.choose
-        load_kernels((attend, *reversed((*layer_kernels(), *draws))))
+        options = sampling.likeliest, sampling.keep_allowed
+        load_kernels((attend, *reversed((*layer_kernels(), *draws, *options))))

@@ -1,16 +1,15 @@
 """The reference back end. Every weight is dequantised as it loads."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal_shard.backends import noise
 from shoal_shard.backends.base import Backend
 from shoal_shard.backends.reference import attention, experts, recurrent
 from shoal_shard.backends.reference.activations import activation
+from shoal_shard.backends.reference.sampling import ReferenceSampling
 from shoal_shard.backends.specs import (
     Activation,
     AdapterTable,
@@ -39,7 +38,7 @@ CACHE_DTYPES = {
 }
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(ReferenceSampling, Backend):
     """The cache is [blocks, block size, KV heads, head size], for keys and for values.
 
     An 8-bit cache has a scale for each head's key and for its value, at each position:
@@ -176,24 +175,3 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         attention.write_cache(k, v, spec, cache, batch)
         return attention.attend(q.rotary, spec, cache, batch, q.latent)
-
-    def summarise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return logits.logsumexp(1), (logits.softmax(1) * logits.nan_to_num(neginf=0.0)).sum(1)
-
-    def keep_best(self, logits: Tensor, keys: Tensor, limits: Tensor, *, by_mass: bool) -> None:
-        weights = logits.softmax(1) if by_mass else (logits > -math.inf).float()
-        # Map the float keys to integers that sort the same way. Then find the cut-off by binary
-        # search, one bit at a time from the highest.
-        bits = (keys + 0.0).view(torch.int32).long()
-        ranks = torch.where(bits < 0, ~bits, bits + 2**31)
-        cutoff = torch.zeros_like(ranks[:, :1])
-        for bit in reversed(range(32)):
-            reached = (weights * (ranks >= cutoff + 2**bit)).sum(1) >= limits
-            cutoff += reached[:, None] * 2**bit
-        active = (limits > 0) & (limits < (1 if by_mass else logits.shape[1]))
-        logits.masked_fill_((ranks < cutoff) & active[:, None], -math.inf)
-
-    def choose(self, logits: Tensor, streams: Tensor) -> Tensor:
-        peaks = logits.amax(1, keepdim=True)
-        scores = (logits - peaks) + noise.gumbel(streams, logits.shape[1])
-        return torch.where(peaks[:, 0].isfinite(), scores.argmax(1), -1)

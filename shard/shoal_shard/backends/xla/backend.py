@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shoal_common.errors import StartupError
 from shoal_shard.backends.base import Backend, Forward
-from shoal_shard.backends.reference import ReferenceBackend
+from shoal_shard.backends.reference.sampling import ReferenceSampling
 from shoal_shard.backends.specs import Activation, AttentionSpec, KVCache, Matrix, Norm
 from shoal_shard.backends.xla import arrays, attention, sharding
 from shoal_shard.backends.xla.device import XlaDevice
@@ -26,21 +26,9 @@ from shoal_shard.hardware.ranks import RankGroup
 from shoal_shard.weight import Weight
 
 
-class XlaBackend(ReferenceBackend):
+class XlaBackend(ReferenceSampling, Backend):
     name = "xla"
     block_size = attention.BLOCK_SIZE
-
-    # The reference's versions of these cannot be traced. The interface's refuse them by name.
-    stack = Backend.stack
-    route = Backend.route
-    experts = Backend.experts
-    low_rank = Backend.low_rank
-    convolve = Backend.convolve
-    delta_rule = Backend.delta_rule
-    state_space = Backend.state_space
-    stack_heads = Backend.stack_heads
-    linear_by_head = Backend.linear_by_head
-    attend_latent = Backend.attend_latent
 
     def __init__(self, config: ShardConfig, group: RankGroup, dtype: torch.dtype) -> None:
         super().__init__(config, group, dtype)
@@ -57,8 +45,8 @@ class XlaBackend(ReferenceBackend):
             )
         assert isinstance(group.hardware, XlaDevice)
         self._mesh = group.hardware.mesh
-        if group.hardware.is_host:  # torch's threads would busy-wait on the cores that XLA uses
-            torch.set_num_threads(1)
+        # On the host, torch's threads would busy-wait on the cores that XLA uses.
+        torch.set_num_threads(1 if group.hardware.is_host else self.threads)
         self.programs: Programs | None = None
         self._matrices: list[Tensor] = []  # the weights that wait on the host for `prepare`
         self._model: PlacedModel | None = None
@@ -129,9 +117,10 @@ class XlaBackend(ReferenceBackend):
 
     def matrix(self, weight: Tensor | Weight, bias: Tensor | None) -> Matrix:
         """Stays on the host until `prepare` has seen how the devices are to divide it."""
-        matrix = super().matrix(weight, bias)
-        self._matrices.append(matrix.data)
-        return matrix
+        data = Weight.of(weight).dequantise(self.dtype, self.device)
+        self._matrices.append(data)
+        bias = None if bias is None else bias.to(self.dtype, copy=True)
+        return Matrix(data.shape[0], data.shape[1], data, bias)
 
     def embed(self, ids: Tensor, table: Matrix, first_id: int = 0, scale: float = 1.0) -> Tensor:
         return self._tracer.embed(ids, table, first_id, scale)
@@ -166,6 +155,9 @@ class XlaBackend(ReferenceBackend):
         if self.programs:
             self.programs.caches.clear()
         return KVCache(torch.empty(0), torch.empty(0))
+
+    def cache_by_head(self, cache: KVCache) -> list[Tensor]:
+        raise self._lacks("a disk cache")
 
     def write_cache(
         self, k: Tensor, v: Tensor, spec: AttentionSpec, cache: KVCache, batch: Batch

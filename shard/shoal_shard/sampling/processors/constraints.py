@@ -101,10 +101,7 @@ class GrammarMask(Processor):
         return staging.put(words.ravel()).view(words.shape)
 
     def apply(self, logits: Tensor, argument: Tensor, history: History) -> None:
-        shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-        allowed = ((argument[:, :, None] >> shifts) & 1).flatten(1)
-        allowed = torch.nn.functional.pad(allowed, (0, logits.shape[1] - allowed.shape[1]))
-        logits.masked_fill_(allowed == 0, -math.inf)
+        self.setup.backend.keep_allowed(logits, argument)
 
 
 def _mask_of(draw: Draw) -> bytes:

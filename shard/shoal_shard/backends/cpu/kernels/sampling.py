@@ -150,6 +150,73 @@ def bisect(
     return low
 
 
+class KeepAllowed(NamedTuple):
+    logits: Rows
+    width: int
+    masks: Ints  # [rows, words]
+    words: int
+
+
+def keep_allowed(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
+    """Backend.keep_allowed. Most words of a grammar's mask allow all their tokens, or none."""
+    op = unpack(KeepAllowed, address)
+    logits, mask = row(op.logits, task), op.masks + task * op.words
+    for first in range(0, op.width, 32):
+        word = mask[first // 32] if first // 32 < op.words else 0
+        end = min(first + 32, op.width)
+        if word == 0:
+            for i in range(first, end, WIDTH):
+                store(logits + i, end - i, splat(-math.inf))
+        elif word != -1:
+            for bit in range(end - first):
+                logits[first + bit] = logits[first + bit] if word >> bit & 1 else -math.inf
+
+
+class Likeliest(NamedTuple):
+    logits: Rows
+    width: int
+    counts: Ints  # for each row, at most the width
+    ids: Longs  # [rows, stride]
+    stride: int
+
+
+def likeliest(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
+    """Backend.likeliest. The ids are a heap with the worst at its root, until they are sorted."""
+    op = unpack(Likeliest, address)
+    logits, heap, count = row(op.logits, task), op.ids + task * op.stride, np.int64(op.counts[task])
+    if count == 0:
+        return
+    for token in range(count - 1, -1, -1):
+        _sift_down(logits, heap, count, token, token)
+    for first in range(count, op.width, WIDTH):
+        if not all_less(load(logits + first, op.width - first, -math.inf), logits[heap[0]]):
+            for token in range(first, min(first + WIDTH, op.width)):
+                if logits[token] > logits[heap[0]]:
+                    _sift_down(logits, heap, count, np.int64(0), token)
+    for size in range(count - 1, 0, -1):
+        token, heap[size] = heap[size], heap[0]
+        _sift_down(logits, heap, size, np.int64(0), token)
+
+
+@jit
+def _sift_down(logits: Floats, heap: Longs, size: int, at: int, token: int) -> None:
+    """Puts the token at this place in the heap, or as far below as it belongs."""
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size and _is_worse(logits, heap[child + 1], heap[child]):
+            child += 1
+        if not _is_worse(logits, heap[child], token):
+            break
+        heap[at] = heap[child]
+        at = child
+    heap[at] = token
+
+
+@jit
+def _is_worse(logits: Floats, token: int, other: int) -> bool:
+    return bool(logits[token] < logits[other] or (logits[token] == logits[other] and token > other))
+
+
 class Choose(NamedTuple):
     logits: Rows
     width: int

@@ -13,7 +13,7 @@ from torch import Tensor
 from shoal_shard.backends.cpu.kernels import sampling
 from shoal_shard.backends.cpu.runtime.program import KernelCall, Program
 from shoal_shard.backends.cpu.runtime.recording import Recording
-from shoal_shard.backends.specs import PlainSampling
+from shoal_shard.backends.specs import Drawn, PlainSampling
 from shoal_shard.batch import Batch
 
 _PROCESSED, _RAW = range(2)  # the rows of the copies of the logits
@@ -34,12 +34,16 @@ class RecordedMultiStep:
         copies, settings, sums = torch.empty(2, width), torch.empty(3), torch.empty(2, 2)
         stream, chosen = torch.empty(3, dtype=torch.int32), torch.empty(1, dtype=torch.int64)
         temperature, top_k, top_p = settings.split(1)
+        top_ns = torch.zeros(2, dtype=torch.int32)
+        top_ids = torch.empty(2, width, dtype=torch.int64)
+        ranking = sampling.Likeliest(copies, width, top_ns, top_ids, width)
         for call in (
             KernelCall(sampling.temper, sampling.Temper(logits, width, temperature, copies), 1),
             KernelCall(sampling.keep_best, sampling.KeepBest(copies, copies, width, top_k, 0), 1),
             KernelCall(sampling.keep_best, sampling.KeepBest(copies, copies, width, top_p, 1), 1),
             KernelCall(sampling.choose, sampling.Choose(copies, width, stream, chosen), 1),
             KernelCall(sampling.summarise, sampling.Summarise(copies, width, *sums), 1, parts=2),
+            KernelCall(sampling.likeliest, ranking, 1, parts=2),
         ):
             recording.append(call, 1)
         self._copies, self._settings, self._stream = (
@@ -48,15 +52,18 @@ class RecordedMultiStep:
             stream.numpy(),
         )
         self._normalisers, self._chosen = sums[0].numpy(), chosen.numpy()
+        self._top_ns, self._top_ids = top_ns.numpy(), top_ids.numpy()
         self._token = batch.token_ids.numpy()
         places = batch.positions, *(batch.pages(group).slots for group in range(len(batch.groups)))
         self._places = [x.numpy() for x in (*places, batch.rotary_rows) if x is not None]
 
     def __call__(
-        self, token: int, options: PlainSampling, streams: Iterable[Sequence[int]]
-    ) -> Iterator[tuple[int, float]]:
+        self, token: int, options: PlainSampling, top_n: int, streams: Iterable[Sequence[int]]
+    ) -> Iterator[Drawn]:
         self._settings[:] = options.temperature, options.top_k, options.top_p
         row = _PROCESSED if options.processed_logprobs else _RAW
+        logits, top_ids = self._copies[row], self._top_ids[row, :top_n]
+        self._top_ns[:], self._top_ns[row] = 0, len(top_ids)
         for stream in streams:
             self._token[0], self._stream[:] = token, stream
             for place in self._places:
@@ -65,4 +72,6 @@ class RecordedMultiStep:
             token = int(self._chosen[0])
             if token < 0:
                 return
-            yield token, float(self._copies[row, token] - self._normalisers[row])
+            normaliser = self._normalisers[row]
+            logprob, top_logprobs = logits[token] - normaliser, logits[top_ids] - normaliser
+            yield Drawn(token, float(logprob), top_ids.copy(), top_logprobs)
