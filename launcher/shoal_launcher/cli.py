@@ -1,31 +1,44 @@
 """The two entry points that the package installs: `shoal` and `text-generation-launcher`."""
 
+from collections import UserDict
+from pkgutil import resolve_name
+from typing import Any
+
 import click
 
-from shoal_launcher.commands.batch import batch
-from shoal_launcher.commands.bench import bench
-from shoal_launcher.commands.client import chat, generate
-from shoal_launcher.commands.downloads import list_downloads, pull
-from shoal_launcher.commands.fit import fit
-from shoal_launcher.commands.ps import ps
-from shoal_launcher.commands.router import router
-from shoal_launcher.commands.serve import serve_command
-from shoal_launcher.commands.shard import shard
+from shoal_launcher.commands.version import with_version
 
-_with_version = click.version_option(None, "-V", "--version", package_name="shoal")
+_COMMANDS = {
+    "serve": "serve:serve",
+    "router": "router:router",
+    "shard": "shard:shard",
+    "fit": "fit:fit",
+    "pull": "downloads:pull",
+    "list": "downloads:list_downloads",
+    "ps": "ps:ps",
+    "generate": "client:generate",
+    "chat": "client:chat",
+    "batch": "batch:batch",
+    "bench": "bench:bench",
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@_with_version
+class _ImportedOnUse(UserDict[str, Any]):
+    """Importing every command would take as long as a short one runs."""
+
+    def __getitem__(self, name: str) -> Any:
+        return resolve_name(f"shoal_launcher.commands.{self.data[name]}")
+
+
+@click.group(
+    commands=_ImportedOnUse(_COMMANDS), context_settings={"help_option_names": ["-h", "--help"]}
+)
+@with_version
 def shoal() -> None:
     """Serve a language model, or talk to one that is being served."""
 
 
-for command in (
-    *(serve_command("serve", "127.0.0.1"), router, shard),
-    *(fit, pull, list_downloads),
-    *(ps, generate, chat, batch, bench),
-):
-    shoal.add_command(command)
+def text_generation_launcher() -> None:
+    from shoal_launcher.commands.serve import tgi_launcher
 
-text_generation_launcher = _with_version(serve_command("text-generation-launcher", "0.0.0.0"))
+    tgi_launcher()

@@ -14,6 +14,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 
 import shoal
 from shoal_launcher import cli
+from shoal_launcher.commands.serve import tgi_launcher
 from shoal_proto import generation_pb2
 from shoal_router.api.app import create_api
 
@@ -23,7 +24,7 @@ _PROTOCOLS = {"__init__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 
 def flags():
     commands = {f"shoal {name}": command for name, command in cli.shoal.commands.items()}
-    commands["text-generation-launcher"] = cli.text_generation_launcher
+    commands["text-generation-launcher"] = tgi_launcher
     for name, command in commands.items():
         yield from command_lines(name, command)
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from shoal_launcher import cli
+from shoal_launcher.commands.serve import tgi_launcher
 from shoal_shard.models.architectures import ARCHITECTURES
 from shoal_shard.sampling import sampler
 from tests.release.examples import EXAMPLES, NOT_RUN, matching
@@ -76,7 +77,7 @@ def test_commands_parse(words, tmp_path, monkeypatch):
     if words[0] == "shoal":
         command, arguments = cli.shoal.commands[words[1]], words[2:]
     else:
-        command, arguments = cli.text_generation_launcher, words[1:]
+        command, arguments = tgi_launcher, words[1:]
     assert command.make_context(words[0], arguments).args == []
 
 

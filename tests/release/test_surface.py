@@ -28,7 +28,7 @@ def test_every_promise_is_recorded(name):
 
 def test_only_a_required_new_flag_is_a_break():
     def lines(*added):
-        command = click.Command("batch", params=[*cli.batch.params, *added])
+        command = click.Command("batch", params=[*cli.shoal.commands["batch"].params, *added])
         return set(surface.command_lines("shoal batch", command))
 
     assert lines() < lines(click.Option(["--new"]))

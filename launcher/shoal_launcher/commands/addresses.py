@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from shoal_launcher.settings.addresses import with_port
+from shoal_launcher.settings.ports import with_port
 
 _TIMEOUT_SECONDS = 3
 _MAX_BYTES = 2**20

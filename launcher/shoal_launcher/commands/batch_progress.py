@@ -1,11 +1,12 @@
 """What `shoal batch` shows while a job runs, and when it ends."""
 
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 
 import click
-from rich import progress
-from rich.console import Console
 
 from shoal import Client
 from shoal_batch.job.runner import BatchJob
@@ -16,33 +17,9 @@ _LOG_SECONDS = 30
 
 def run_with_progress(job: BatchJob, client: Client) -> None:
     """Runs the job, with a progress bar on a terminal and periodic progress lines elsewhere."""
-    console, total = Console(stderr=True), job.rows.count
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-        console=console,
-        refresh_per_second=2,
-        speed_estimate_period=120,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    task = bar.add_task("", total=total, completed=job.tally.rows)
-    meter = _SpeedMeter(job)
-    logged = meter.started
-
-    def on_progress() -> None:
-        nonlocal logged
-        bar.update(task, completed=job.tally.rows, description=meter.rates())
-        if bar.disable and monotonic() > logged + _LOG_SECONDS:
-            logged = monotonic()
-            left = (total - job.tally.rows) * (logged - meter.started) / meter.rows
-            note(f"{job.tally.rows:,} of {total:,} rows, {meter.rates()}, {left:,.0f} s left")
-
+    meter, total = _SpeedMeter(job), job.rows.count
     try:
-        with bar:
+        with (_bar if sys.stderr.isatty() else _lines)(job, meter) as on_progress:
             job.run(client, on_progress)
     finally:
         if job.tally.rows and not job.complete:
@@ -68,6 +45,41 @@ class _SpeedMeter:
         seconds = monotonic() - self.started
         tokens = self._job.tally.tokens - self._tokens_before
         return f"{self.rows / seconds:,.1f} rows/s, {tokens / seconds:,.0f} tokens/s"
+
+
+@contextmanager
+def _bar(job: BatchJob, meter: _SpeedMeter) -> Iterator[Callable[[], None]]:
+    from rich import progress  # slow to import
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+        speed_estimate_period=120,
+        transient=True,
+    )
+    task = bar.add_task("", total=job.rows.count, completed=job.tally.rows)
+    with bar:
+        yield lambda: bar.update(task, completed=job.tally.rows, description=meter.rates())
+
+
+@contextmanager
+def _lines(job: BatchJob, meter: _SpeedMeter) -> Iterator[Callable[[], None]]:
+    logged, total = meter.started, job.rows.count
+
+    def on_progress() -> None:
+        nonlocal logged
+        if monotonic() > logged + _LOG_SECONDS:
+            logged = monotonic()
+            left = (total - job.tally.rows) * (logged - meter.started) / meter.rows
+            note(f"{job.tally.rows:,} of {total:,} rows, {meter.rates()}, {left:,.0f} s left")
+
+    yield on_progress
 
 
 def summarise(job: BatchJob, output: Path) -> None:

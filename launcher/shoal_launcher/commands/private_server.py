@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from shoal_launcher.commands.serve import serve_command
+from shoal_launcher.commands.serve import serve
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.processes.lifetime import Parent
 from shoal_launcher.processes.local import FREE_LOOPBACK_PORTS, PUBLIC_SERVER_VARIABLES
@@ -36,7 +36,7 @@ def main() -> None:
         config = ["--config", _as_config_file(keywords.pop("models"))]
     try:
         arguments = ["-g", "0", *FREE_LOOPBACK_PORTS, *config, *arguments_for(keywords)]
-        serve_command("serve", "127.0.0.1").main(arguments, standalone_mode=False)
+        serve.main(arguments, standalone_mode=False)
     except click.ClickException as error:
         Parent().send("gave_up", reason=_CONFIG_LINE.sub("", error.format_message()))
     except LaunchError as error:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from shoal_launcher.commands.version import with_version
 from shoal_launcher.models.listings import Unchecked
 from shoal_launcher.models.resolve import resolve_adapters, resolve_model
 from shoal_launcher.processes import announce, lifetime
@@ -20,7 +21,7 @@ from shoal_launcher.settings.options import SettingsCommand
 logger = logging.getLogger(__name__)
 
 
-def serve_command(name: str, default_hostname: str) -> SettingsCommand:
+def _serve_command(name: str, default_hostname: str) -> SettingsCommand:
     def run(settings: Settings) -> None:
         """Serve one model, or several, over HTTP and gRPC.
 
@@ -103,3 +104,7 @@ def _listing(models: Sequence[Settings]) -> Listing:
         "s" if settings.world_size > 1 else "",
     )
     return Listing([Listed(settings)])
+
+
+serve = _serve_command("serve", "127.0.0.1")
+tgi_launcher = with_version(_serve_command("text-generation-launcher", "0.0.0.0"))

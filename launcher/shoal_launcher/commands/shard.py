@@ -13,6 +13,7 @@ from shoal_launcher.settings import addresses, checks, devices
 from shoal_launcher.settings.declarations import Settings
 from shoal_launcher.settings.flags import Role
 from shoal_launcher.settings.options import SettingsCommand, config_from
+from shoal_launcher.settings.ports import with_port
 from shoal_shard.config import ShardConfig
 
 
@@ -24,7 +25,7 @@ def shard_config(settings: Settings, environ: Mapping[str, str]) -> ShardConfig:
             "ranks count from 0"
         )
     local_rank = settings.rank if settings.local_rank is None else settings.local_rank
-    listen = addresses.with_port(settings.listen, settings.shard_port + local_rank)
+    listen = with_port(settings.listen, settings.shard_port + local_rank)
     addresses.require_shard_address("--listen", listen, settings)
     rendezvous = settings.rendezvous or _rendezvous(settings, environ)
     # Local rank r uses GPU r, so this host must be able to run at least r + 1 shards.
@@ -49,7 +50,7 @@ def _rendezvous(settings: Settings, environ: Mapping[str, str]) -> str:
     """The torch.distributed URL through which the ranks find each other."""
     if "TORCHELASTIC_RUN_ID" in environ:  # torchrun hosts the rendezvous store itself
         return "env://"
-    master = addresses.with_port(settings.master_addr, settings.master_port)
+    master = with_port(settings.master_addr, settings.master_port)
     addresses.require_host_and_port("--master-addr", master, "HOST or HOST:PORT")
     return f"tcp://{master}"
 

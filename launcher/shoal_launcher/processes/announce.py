@@ -10,11 +10,11 @@ from importlib import metadata
 
 import psutil
 
-from shoal_launcher.settings.addresses import with_port
 from shoal_launcher.settings.declarations import Settings
 from shoal_launcher.settings.devices import Machine
 from shoal_launcher.settings.flags import Role
 from shoal_launcher.settings.options import changed
+from shoal_launcher.settings.ports import with_port
 from shoal_router.config import RouterConfig
 
 _STARTED = time.monotonic()

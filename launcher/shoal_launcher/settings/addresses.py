@@ -81,14 +81,6 @@ def only_names_the_machine(variable: str, default: str) -> bool:
     return _matches(_NAME, variable) and not re.match(r"[0-9]+\.", variable)
 
 
-def with_port(address: str, port: int) -> str:
-    """Appends the port, unless the address already has one or is a Unix socket."""
-    try:
-        return f"[{ipaddress.IPv6Address(address.strip('[]'))}]:{port}"
-    except ValueError:
-        return address if ":" in address else f"{address}:{port}"
-
-
 def require_host_and_port(flag: str, address: str, form: str = "HOST:PORT") -> None:
     if not _matches(_HOST + _PORT, address):
         raise LaunchError(f"{flag} {address} is no address: write {form}")

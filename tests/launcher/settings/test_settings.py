@@ -10,8 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from shoal_launcher import reference
-from shoal_launcher.cli import shoal, text_generation_launcher
+from shoal_launcher.cli import shoal
 from shoal_launcher.commands.router import router_config
+from shoal_launcher.commands.serve import tgi_launcher
 from shoal_launcher.commands.shard import shard_config
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings import checks
@@ -256,8 +257,8 @@ def test_the_flag_reference_is_current():
 
 
 def test_help_and_version():
-    assert "--max-shard-restarts" in CliRunner().invoke(text_generation_launcher, ["-h"]).output
-    for program in (shoal, text_generation_launcher):
+    assert "--max-shard-restarts" in CliRunner().invoke(tgi_launcher, ["-h"]).output
+    for program in (shoal, tgi_launcher):
         assert ", version " in CliRunner().invoke(program, ["--version"]).output
 
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from shoal_launcher.cli import shoal, text_generation_launcher
+from shoal_launcher.cli import shoal
+from shoal_launcher.commands.serve import tgi_launcher
 from shoal_launcher.settings.declarations import Settings
 
 # Every flag of TGI 3.3.6's launcher, with a value that TGI accepts.
@@ -28,7 +29,7 @@ TGI_FLAGS = {
 
 
 def parse(*arguments, command="serve"):
-    command = shoal.commands.get(command, text_generation_launcher)
+    command = shoal.commands.get(command, tgi_launcher)
     return Settings(**command.make_context("shoal", list(arguments)).params)
 
 

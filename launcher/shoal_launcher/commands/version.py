@@ -1,0 +1,5 @@
+"""The --version flag of both programs."""
+
+import click
+
+with_version = click.version_option(None, "-V", "--version", package_name="shoal")
