@@ -30,12 +30,11 @@ from shoal_launcher.processes.local import local_server
 TARGET_GAP = 0.15
 WORDS = [word for word in " ".join(topics.values()).split() if word.strip(".,").isalpha()]
 CHAT, EMBEDDER, _ = MODELS
-SCHEMA = {
+SCHEMA: dict[str, Any] = {
     "type": "object",
     "properties": {"topic": {"type": "string"}, "points": {"type": "array"}},
     "required": ["topic", "points"],
 }
-TOOL = {"type": "function", "function": {"name": "summarise", "parameters": SCHEMA}}
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Size:
     tokens: int  # in an answer
     items: int  # in a list
     rows: int  # in a file
+    tool_count: int
 
     def text(self, words: int | None = None) -> str:
         count = words or self.words
@@ -54,11 +54,20 @@ class Size:
     def chat(self) -> list[dict[str, Any]]:
         return [{"role": "user", "content": f"{self.text()}\n\nExplain this at length."}]
 
+    def tools(self) -> list[dict[str, Any]]:
+        """The same in each call, as an agent's are."""
+        fields = [{f"note_{index}": {"type": "string"}} for index in range(self.tool_count)]
+        schemas = [SCHEMA | {"properties": SCHEMA["properties"] | each} for each in fields]
+        return [
+            {"type": "function", "function": {"name": f"summarise_{index}", "parameters": schema}}
+            for index, schema in enumerate(schemas)
+        ]
+
     def texts(self, count: int | None = None) -> list[str]:
         return [self.text(random.randint(5, 80)) for _ in range(count or self.items)]
 
 
-SIZES = Size("small", 12, 16, 1, 10), Size("large", 600, 128, 128, 1000)
+SIZES = Size("small", 12, 16, 1, 10, 1), Size("large", 600, 128, 128, 1000, 30)
 Calls = Iterator[tuple[str, Callable[[], object]]]
 
 
@@ -83,7 +92,7 @@ def http_calls(server: Server, size: Size) -> Calls:
     chat = partial(post, "/v1/chat/completions", max_tokens=size.tokens, stream=True)
     schema = {"type": "json_schema", "json_schema": {"name": "summary", "schema": SCHEMA}}
     yield "schema, chat", chat(messages=size.chat(), response_format=schema)
-    yield "tools, chat", chat(messages=size.chat(), tools=[TOOL], tool_choice="required")
+    yield "tools, chat", chat(messages=size.chat(), tools=size.tools(), tool_choice="required")
     yield "logprobs, chat", chat(messages=size.chat(), logprobs=True, top_logprobs=5)
     yield "4 choices, chat", chat(messages=size.chat(), n=4, temperature=1)
     question = {"type": "predicate", "instructions": "Is this about classes?"}

@@ -12,7 +12,7 @@ from shoal_router.chat.infill.formats import find_format
 from shoal_router.chat.infill.prompt import Infiller
 from shoal_router.chat.prompt import ChatPrompt, PromptText, chat_prompt
 from shoal_router.chat.rendering.template import ChatTemplate
-from shoal_router.chat.tools import ToolUse, tool_use
+from shoal_router.chat.tools import ToolCompiler, ToolUse, tool_use
 from shoal_router.errors import InputTooLong, Refused, TooManyImages
 from shoal_router.images.reader import ImageReader, UnreadableImage
 from shoal_router.offload import OffloadedTask
@@ -35,6 +35,7 @@ class PromptBuilder:
     ) -> None:
         self._tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer.pretrained, format_name, default_variables)
+        self._tools = ToolCompiler(self.template.format, self.template.markers)
         infill_format = find_format(tokenizer.pretrained)
         self.infiller = Infiller(tokenizer, infill_format) if infill_format else None
         self._max_input_tokens = max_input_tokens
@@ -82,7 +83,10 @@ class PromptBuilder:
         return replace(prompt, token_ids=ids)
 
     def _complete(self, chat: Chat, use: ToolUse | None, rendered: PromptText) -> ChatPrompt:
-        return chat_prompt(chat, use, rendered, self.template, has_grammars=self._has_grammars)
+        tools = self._tools.compile(use.tools if use else (), chat.cache_salt)
+        return chat_prompt(
+            chat, use, tools, rendered, self.template, has_grammars=self._has_grammars
+        )
 
     async def _truncated(
         self, chat: Chat, limit: int, tokenise: Callable[[Chat], Awaitable[PromptText]]

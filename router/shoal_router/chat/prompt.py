@@ -12,7 +12,7 @@ from shoal_router.chat.reply.parser import Parser
 from shoal_router.chat.reply.parts import Reply
 from shoal_router.chat.reply.turn import Start, Turn
 from shoal_router.chat.reply.watcher import Watcher
-from shoal_router.chat.tools import CompiledTools, ToolUse, compile_tools
+from shoal_router.chat.tools import CompiledTools, ToolUse
 from shoal_router.request import Encode, Event, Grammar, ImageSpan, Request, Stops
 from shoal_router.text.transcript import stops_apply
 
@@ -93,6 +93,7 @@ class ChatPrompt(PromptText):
 def chat_prompt(
     chat: Chat,
     use: ToolUse | None,
+    tools: CompiledTools,
     rendered: PromptText,
     template: ChatTemplate,
     *,
@@ -100,7 +101,6 @@ def chat_prompt(
 ) -> ChatPrompt:
     """Adds what is known about the reply. Blocks."""
     format_ = template.format
-    tools = compile_tools(use.tools if use else (), format_, template.markers, chat.cache_salt)
     turn = Turn(
         start=format_.find_start(template.reasoning_tags, rendered.text, chat.continued_text),
         reasoning_tags=template.reasoning_tags,

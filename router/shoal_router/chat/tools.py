@@ -6,7 +6,8 @@ input is held to its whole grammar, or refused.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from shoal_router.chat.conversation import Chat, NamedTool, Tool
 from shoal_router.chat.formats.base import Format
@@ -15,6 +16,7 @@ from shoal_router.chat.grammar.arguments.untyped import unmistakable
 from shoal_router.chat.grammar.rules import Rules, TooLarge, one_of
 from shoal_router.chat.reply.markers import Markers
 from shoal_router.errors import ToolError, shown
+from shoal_router.request import Grammar
 from shoal_router.text.grammar_limits import MAX_GRAMMAR_CHARACTERS
 from shoal_router.text.schemas.keywords import SchemaReading
 from shoal_router.text.schemas.schema import read_parameters
@@ -26,6 +28,7 @@ MAX_NAME_CHARACTERS = 128
 # The rest is for the tools' names, the reasoning and a response format.
 _MAX_STRICT_CHARACTERS = MAX_GRAMMAR_CHARACTERS - 10_000
 _MAX_LENIENT_CHARACTERS = MAX_GRAMMAR_CHARACTERS - 50_000
+_REMEMBERED_LISTS, _MAX_REMEMBERED_CHARACTERS = 16, 262_144
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +68,35 @@ def tool_use(chat: Chat, format_: Format) -> ToolUse | None:
     return ToolUse(tools=tools, required=choice != "auto", several=several)
 
 
-def compile_tools(
+@dataclass(frozen=True)
+class _ToolList:
+    """Its key is text, as dictionaries compare equal whatever their order, and 1 equals True."""
+
+    key: tuple[tuple[str, Grammar | None], ...]
+    cache_salt: str
+    tools: Sequence[Tool] = field(compare=False)
+
+
+class ToolCompiler:
+    """An agent sends the same tools in every turn, so the latest lists are remembered."""
+
+    def __init__(self, format_: Format, markers: Markers) -> None:
+        def compile_list(listed: _ToolList) -> CompiledTools:
+            return _compile(listed.tools, format_, markers, listed.cache_salt)
+
+        self._afresh, self._remembered = compile_list, lru_cache(_REMEMBERED_LISTS)(compile_list)
+
+    def compile(self, tools: Sequence[Tool], cache_salt: str) -> CompiledTools:
+        """Blocks. Raises ToolError for a strict tool."""
+        key = tuple((repr(tool.function), tool.input_grammar) for tool in tools)
+        size = sum(len(text) + len(grammar.source if grammar else "") for text, grammar in key)
+        compile_list = self._remembered if 0 < size <= _MAX_REMEMBERED_CHARACTERS else self._afresh
+        return compile_list(_ToolList(key, cache_salt, tools))
+
+
+def _compile(
     tools: Sequence[Tool], format_: Format, markers: Markers, cache_salt: str
 ) -> CompiledTools:
-    """Blocks. Raises ToolError for a strict tool."""
     if not tools:
         return CompiledTools(Rules(markers), {}, {})
     readings = {

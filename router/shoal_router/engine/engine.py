@@ -289,7 +289,7 @@ class Engine:
             logger.exception("The step loop failed")
             error = RouterError(f"the router failed: {bug!r}")
         reason = str(error)
-        self.stop(of_model(self._model_name, reason) if self._shared.names_models else reason)
+        self.stop(of_model(self._model_name, reason) if self._shared.on_demand else reason)
         return error
 
     def _start(self, prepared: Prepared, background: bool) -> Generation:
@@ -325,6 +325,9 @@ class Engine:
             )
         if adapter := prepared.request.adapter:
             self.adapters.release(adapter)
+        is_idle = not self._open_jobs and job.finish is not None
+        if is_idle and prepared.grammar and isinstance(self._grammars, Grammars):
+            self._grammars.prepare_spare(prepared.grammar)
 
     def _model_of(self, prepared: Prepared) -> str:
         adapter = prepared.request.adapter

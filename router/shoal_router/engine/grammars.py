@@ -4,6 +4,9 @@ A grammar that is known never waits behind a new one, nor a cheap one behind a c
 are four queues: cheap and costly, for checking and for compiling. A new grammar starts in the
 cheap queue, and moves to the costly one if its trial runs out of time there. Each queue is in order
 of priority.
+
+An agent sends the same grammar in each turn. So when the engine falls idle after a grammar that has
+been used before, a *spare* is compiled for the next sequence.
 """
 
 import asyncio
@@ -34,6 +37,7 @@ T = TypeVar("T")
 
 CHEAP_SECONDS = 0.05
 MAX_COMPILE_SECONDS = 2
+_SPARES = 4
 _CHEAP_CHARACTERS = 32_768
 _REMEMBERED_CHARACTERS = 16_000_000
 _ENTRY_CHARACTERS = 1000  # what remembering a grammar costs beside its text
@@ -42,8 +46,10 @@ _ENTRY_CHARACTERS = 1000  # what remembering a grammar costs beside its text
 _STACK_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CheckedGrammar:
+    """Requests with one grammar and one `cache_salt` share this object."""
+
     source: str = field(repr=False)  # in llguidance's form
     cheap: bool
 
@@ -102,6 +108,8 @@ class Grammars:
         self._verdicts: OrderedDict[Grammar, CheckedGrammar | str] = OrderedDict()
         self._remembered_characters = 0
         self._checks: dict[Grammar, _Check] = {}
+        # Those that were used last, oldest first.
+        self._spares: OrderedDict[CheckedGrammar, asyncio.Future[Constraint] | None] = OrderedDict()
 
     async def check(self, grammar: Grammar, priority: int, *, background: bool) -> CheckedGrammar:
         """Raises InvalidRequest, Unavailable, or (unless `background`) Overloaded."""
@@ -123,11 +131,24 @@ class Grammars:
         return verdict
 
     def compile(self, grammar: CheckedGrammar, priority: int = 0) -> asyncio.Future[Constraint]:
+        if spare := self._spares.get(grammar):
+            self._spares[grammar] = None
+            return spare
         tier = self._cheap if grammar.cheap else self._costly
         work = partial(self._compile, grammar.source)
         return asyncio.create_task(tier.compiling.run(work, priority))
 
+    def prepare_spare(self, grammar: CheckedGrammar) -> None:
+        """Call it when the engine's last sequence has ended."""
+        is_repeated = grammar.cheap and grammar in self._spares
+        self._spares[grammar] = self.compile(grammar) if is_repeated else None
+        self._spares.move_to_end(grammar)
+        if len(self._spares) > _SPARES and (dropped := self._spares.popitem(last=False)[1]):
+            dropped.cancel()
+
     def close(self) -> None:
+        for spare in filter(None, self._spares.values()):
+            spare.cancel()
         self._cheap.close()
         self._costly.close()
 

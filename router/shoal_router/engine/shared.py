@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 
 class Shared:
-    def __init__(self, threads: int, *, names_models: bool = False) -> None:
-        self.names_models = names_models  # in the errors of failed shards
+    def __init__(self, threads: int, *, on_demand: bool = False) -> None:
+        self.on_demand = on_demand  # whether models load and unload while the router runs
         self.offloader = Offloader(threads)
         self.cache_resets = CacheResets()
         self.busy_checks: set[Callable[[], bool]] = set()  # one for each engine

@@ -12,7 +12,6 @@ from shoal_router.config import RouterConfig
 from shoal_router.engine import limits
 from shoal_router.engine.shared import Shared
 from shoal_router.info import EngineInfo
-from shoal_router.offload import Offloader
 from shoal_router.scheduling.budget import StepLimits
 from shoal_router.scheduling.speculation.payoff import can_pay
 from shoal_router.shards.group import ShardGroup
@@ -37,7 +36,7 @@ class Started:
 
 async def start_up(config: RouterConfig, shared: Shared, progress: Progress) -> Started:
     # The shards load the model meanwhile, which takes longer.
-    loading = shared.while_loading(lambda: _load_text(config, shared.offloader))
+    loading = shared.while_loading(lambda: _load_text(config, shared))
     progress.stage = "loading the tokenizer"
     text = await _timed("Loaded the tokenizer", loading)
     progress.stage = "waiting for the shards to load the model"
@@ -79,8 +78,10 @@ async def warm_up(group: ShardGroup, warmup_limits: WarmupLimits, timeout: float
     return await _timed("Warmed up", warming)
 
 
-def _load_text(config: RouterConfig, offloader: Offloader) -> ModelText:
-    text = load_text(config, offloader)
+def _load_text(config: RouterConfig, shared: Shared) -> ModelText:
+    text = load_text(config, shared.offloader)
+    if shared.on_demand:
+        text.tokenizer.stop_caching_words()
     require_same_vocabulary(config, text.tokenizer)
     return text
 

@@ -57,9 +57,6 @@ class Tokenizer:
         self.backend = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        if isinstance(model := self.backend.model, BPE | Unigram):
-            # Each thread's cache of words would outlive the tokenizer, at every unload of a model.
-            model._resize_cache(0)
         self.special_texts: dict[int, str] = {
             token_id: token.content
             for token_id, token in self.backend.get_added_tokens_decoder().items()
@@ -78,6 +75,11 @@ class Tokenizer:
         self.ignores_context = isinstance(self.backend.decoder, ByteLevel)
         decode = partial(self.backend.decode, skip_special_tokens=True)
         self.text_alone: Callable[[int], str] = cache(lambda each: decode([each]))
+
+    def stop_caching_words(self) -> None:
+        """Makes it half as slow again. But each thread's cache would outlive the tokenizer."""
+        if isinstance(model := self.backend.model, BPE | Unigram):
+            model._resize_cache(0)
 
     async def encode(
         self,

@@ -58,6 +58,27 @@ async def test_a_request_that_exhausts_its_lexer_fails_alone(monkeypatch, specul
 
 
 @on_loop
+async def test_a_repeated_grammar_is_compiled_ahead_for_one_sequence_of_its_salt(monkeypatch):
+    made, compile_ = [], grammars.Grammars._compile
+
+    def counted(self, source):
+        made.append(compile_(self, source))
+        return made[-1]
+
+    monkeypatch.setattr(grammars.Grammars, "_compile", counted)
+    async with pretend_engine() as engine:
+        for _ in range(2):
+            await generate(engine, **regex("abc"))
+        await until(lambda: len(made) == 3)
+        assert text_of(await generate(engine, cache_salt="other", **regex("abc"))) == "abc"
+        assert len(made) == 4
+        answers = await asyncio.gather(*(generate(engine, **regex("abc")) for _ in range(2)))
+        assert list(map(text_of, answers)) == ["abc", "abc"]
+        await generate(engine, **regex("new"))  # which waits for any compilation before it
+        assert len(made) == 7  # one of the two had the spare, and another was made after them
+
+
+@on_loop
 async def test_known_and_cheap_grammars_pass_a_queue_of_costly_ones(held_trials):
     async with pretend_engine(max_concurrent_requests=4) as engine:
         await prepare(engine, **regex("known"))

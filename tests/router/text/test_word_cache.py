@@ -17,7 +17,9 @@ def test_a_dropped_tokenizer_leaves_no_words_behind(tiny_llama):
     def use_and_drop(times):
         for _ in range(times):
             pretrained = PreTrainedTokenizerFast(tokenizer_file=str(tiny_llama / "tokenizer.json"))
-            Tokenizer(pretrained, offloader).backend.encode(text)
+            tokenizer = Tokenizer(pretrained, offloader)
+            tokenizer.stop_caching_words()
+            tokenizer.backend.encode(text)
             gc.collect(1)
         trim_heap(at_once=True)
         return process.memory_info().rss

@@ -43,7 +43,7 @@ class Models:
     def __init__(self, listing: ModelList, keepers: Sequence[ShardKeeper]) -> None:
         self.budget = listing.budget
         self.on_demand = listing.budget is not None
-        self.shared = Shared(listing.config.validation_workers, names_models=self.on_demand)
+        self.shared = Shared(listing.config.validation_workers, on_demand=self.on_demand)
         on_change = self._make_room if self.on_demand else None
         self._models = [
             ListedModel(entry, keeper, self.shared, on_change)
