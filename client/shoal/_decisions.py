@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias, TypedDict
 
-from shoal._errors import InvalidRequestError
-from shoal._pooling import refusing
-from shoal._requests import wire_part
+from shoal._errors import InvalidRequestError, refusing
+from shoal._messages import wire_part
 from shoal._responses import Fingerprints, to_fingerprints
 from shoal_proto import generation_pb2 as pb
 

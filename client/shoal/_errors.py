@@ -1,5 +1,10 @@
 """The errors that the client raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+NOT_UNICODE = "the text is not valid Unicode: it has undecodable bytes or a lone surrogate"
+
 
 class ShoalError(Exception):
     """The base of every error that a call can raise."""
@@ -39,3 +44,16 @@ class StartError(ShoalError):
 
 class DeadlineError(ShoalError, TimeoutError):
     """The client's `timeout` ran out. The server has dropped the request."""
+
+
+@contextmanager
+def refusing(rule: str) -> Iterator[None]:
+    """Around code that puts a caller's values into a message, which checks their types."""
+    try:
+        yield
+    except InvalidRequestError:
+        raise
+    except UnicodeError:
+        raise InvalidRequestError(NOT_UNICODE) from None
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise InvalidRequestError(f"{rule}: {error}") from None

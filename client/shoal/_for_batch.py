@@ -9,9 +9,10 @@ from collections.abc import Generator, Iterator
 from shoal._client.blocking import Client
 from shoal._client.failover import answering
 from shoal._decisions import decide_request
+from shoal._messages import image_part
 from shoal._models import for_model
 from shoal._pooling import classify_request, embed_request, rerank_request
-from shoal._requests import ALIASES, GRAMMARS, check_parameters, image_part, openai_request, to_wire
+from shoal._requests import ALIASES, GRAMMARS, check_parameters, openai_request, to_wire
 from shoal._responses import Choices, json_format
 from shoal._window import Answer, InOrder, Item, Outcome, WireRequest, WithFallback
 

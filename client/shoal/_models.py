@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from shoal._pooling import refusing
+from shoal._errors import refusing
 from shoal._responses import from_fields
 from shoal._window import WireRequest
 from shoal_proto import generation_pb2 as pb
 
-AnyRequest = WireRequest | pb.InfoRequest | pb.ModelsRequest
-Named = TypeVar("Named", bound=WireRequest | pb.InfoRequest)
+TokensRequest = pb.TokenizeRequest | pb.DetokenizeRequest
+AnyRequest = WireRequest | TokensRequest | pb.InfoRequest | pb.ModelsRequest
+Named = TypeVar("Named", bound=WireRequest | TokensRequest | pb.InfoRequest)
 
 _TASKS: dict[type, str] = {
     pb.EmbedRequest: "embed",

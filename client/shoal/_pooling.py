@@ -1,12 +1,12 @@
 """Embedding, reranking and classifying: options, results, and the translation of both."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypedDict
 
-from shoal._errors import InvalidRequestError
-from shoal._requests import NOT_UNICODE, Prompt, wire_message
+from shoal._errors import InvalidRequestError, refusing
+from shoal._messages import wire_message
+from shoal._requests import Prompt
 from shoal._responses import Fingerprints, to_fingerprints
 from shoal_proto import generation_pb2 as pb
 
@@ -171,15 +171,3 @@ def _options(options: Mapping[str, Any]) -> pb.PoolingOptions:
             with refusing(f"{name} is not valid"):
                 setattr(message, name, value)
     return message
-
-
-@contextmanager
-def refusing(rule: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequestError:
-        raise
-    except UnicodeError:
-        raise InvalidRequestError(NOT_UNICODE) from None
-    except (TypeError, ValueError, KeyError, AttributeError) as error:
-        raise InvalidRequestError(f"{rule}: {error}") from None

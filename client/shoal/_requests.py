@@ -5,12 +5,9 @@ Only types are checked here. The server checks ranges and limits.
 
 import difflib
 import json
-import os
-import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Annotated, Any, TypeAlias, Unpack
 
 from pydantic import (
@@ -26,7 +23,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
-from shoal._errors import InvalidRequestError
+from shoal._errors import NOT_UNICODE, InvalidRequestError, refusing
+from shoal._messages import function_of, json_text, wire_message, wire_tool
 from shoal_proto import generation_pb2 as pb
 
 # Text to continue, token ids to continue, or a conversation in OpenAI's message format.
@@ -120,7 +118,6 @@ class Request:
         return f"Request({self.prompt!r}, {model}**{self.parameters!r})"
 
 
-NOT_UNICODE = "the text is not valid Unicode: it has undecodable bytes or a lone surrogate"
 GRAMMARS = ("json_schema", "json_object", "regex")
 _CHAT_OPTIONS = (
     "tools",
@@ -212,6 +209,30 @@ def to_wire(prompt: Prompt, parameters: Mapping[str, Any]) -> pb.GenerateRequest
     return request
 
 
+def tokenize_request(prompt: Prompt, parameters: Mapping[str, Any]) -> pb.TokenizeRequest:
+    if unused := check_parameters(parameters).keys() - _CHAT_OPTIONS:
+        taken = ", ".join(_CHAT_OPTIONS)
+        raise InvalidRequestError(f"tokenize does not take {min(unused)}. It takes {taken}")
+    request = to_wire(prompt, parameters)
+    if request.HasField("token_ids"):
+        raise InvalidRequestError("tokenize takes a string or messages, and these are token ids")
+    if request.HasField("chat"):
+        return pb.TokenizeRequest(chat=request.chat)
+    return pb.TokenizeRequest(prompt=request.prompt)
+
+
+def detokenize_request(token_ids: Iterable[int]) -> pb.DetokenizeRequest:
+    with refusing("detokenize takes a list of token ids"):
+        if isinstance(token_ids, str | bytes):
+            raise TypeError("this is text")
+        return pb.DetokenizeRequest(token_ids=list(token_ids))
+
+
+def reset_request(cache_salt: str | None) -> pb.ResetPrefixCacheRequest:
+    with refusing("cache_salt must be text"):
+        return pb.ResetPrefixCacheRequest(cache_salt=cache_salt or "")
+
+
 def openai_request(
     route: str, body: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> pb.OpenAIRequest:
@@ -253,7 +274,7 @@ def wire_parameters(checked: Mapping[str, Any]) -> pb.Parameters:
     if isinstance(fields.get("json_schema"), type):
         fields["json_schema"] = _schema_of(fields["json_schema"])
     elif "json_schema" in fields:
-        fields["json_schema"] = _json_text(fields["json_schema"])
+        fields["json_schema"] = json_text(fields["json_schema"])
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     return pb.Parameters(**fields)
@@ -271,100 +292,13 @@ class _ClosedSchema(GenerateJsonSchema):
 
 @lru_cache(maxsize=64)
 def _schema_of(model: type[BaseModel]) -> str:
-    return _json_text(model.model_json_schema(schema_generator=_ClosedSchema))
+    return json_text(model.model_json_schema(schema_generator=_ClosedSchema))
 
 
 def _chat_options(options: dict[str, Any]) -> pb.Chat:
-    options = options | {"tools": map(_tool, options.get("tools", ()))}
+    options = options | {"tools": map(wire_tool, options.get("tools", ()))}
     if isinstance(choice := options.get("tool_choice"), Mapping):
-        options["tool_choice"] = _function(choice)["name"]
+        options["tool_choice"] = function_of(choice)["name"]
     if "chat_template_kwargs" in options:
-        options["chat_template_kwargs"] = _json_text(options["chat_template_kwargs"])
+        options["chat_template_kwargs"] = json_text(options["chat_template_kwargs"])
     return pb.Chat(**options)
-
-
-def wire_part(part: Mapping[str, Any], is_result: bool) -> pb.ContentPart:
-    """Only a path object names a file, so that no text from elsewhere can have one read."""
-    match part:
-        case {"type": "text" | "refusal" as kind}:
-            return pb.ContentPart(text=_text("a part's text", part[kind]))
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-            return pb.ContentPart(image_url=url)
-        case {"type": "image", "image": bytes(data)}:
-            return pb.ContentPart(image=data)
-        case {"type": "image", "image": os.PathLike() as path}:
-            try:
-                return pb.ContentPart(image=Path(path).read_bytes())
-            except OSError as error:
-                raise InvalidRequestError(f"cannot read {path}: {error.strerror}") from None
-        case {"type": str(kind)} if is_result:  # refusing it would fail every later turn too
-            note = f"[Content of type {kind!r} in this result could not be read.]"
-            return pb.ContentPart(text=part.get("text") or note)
-    raise InvalidRequestError(
-        "a message's content may only have parts of type 'text', 'image_url' with its URL, and "
-        "'image' with a file's bytes or its pathlib.Path"
-    )
-
-
-def image_part(source: str | bytes, folder: Path = Path()) -> dict[str, Any]:
-    """The part for an image that the user gave as bytes, a URL, or a path from `folder`."""
-    if isinstance(source, str) and re.match("(?i)https?://|data:", source):
-        return {"type": "image_url", "image_url": source}
-    return {"type": "image", "image": source if isinstance(source, bytes) else folder / source}
-
-
-def wire_message(message: Mapping[str, Any]) -> pb.Message:
-    calls = message.get("tool_calls") or ()
-    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-    if refusal := message.get("refusal"):
-        message = {**message, "content": message.get("content") or refusal}
-    needs_content = not (calls or reasoning)
-    content = message["content"] if needs_content else message.get("content")
-    is_result = message["role"] == "tool"
-    parts = [wire_part(part, is_result) for part in content] if isinstance(content, list) else []
-    if isinstance(content, list) and all(part.HasField("text") for part in parts):
-        separator = "\n" if is_result else ""  # as the server joins them
-        content, parts = separator.join(part.text for part in parts), []
-    elif parts:
-        content = ""
-    return pb.Message(
-        parts=parts,
-        role=message["role"],
-        content=_text("a message's content", content) if needs_content else content or "",
-        name=message.get("name") or "",
-        tool_call_id=message.get("tool_call_id") or "",
-        reasoning_content=reasoning if isinstance(reasoning, str) else "",
-        tool_calls=[
-            pb.ToolCall(
-                id=call.get("id") or "",
-                name=_function(call)["name"],
-                arguments=_json_text(_function(call)["arguments"]),
-            )
-            for call in calls
-        ],
-    )
-
-
-def _tool(tool: Mapping[str, Any]) -> pb.Tool:
-    function = _function(tool)
-    return pb.Tool(
-        name=function["name"],
-        description=function.get("description") or "",
-        parameters=_json_text(function.get("parameters") or ""),
-        strict=bool(function.get("strict")),
-    )
-
-
-def _function(item: Mapping[str, Any]) -> Any:
-    """OpenAI wraps tools, calls and choices in {"function": ...}. The wrapper is optional here."""
-    return item.get("function", item)
-
-
-def _text(what: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise InvalidRequestError(f"{what} is {reprlib.repr(value)}: it must be text")
-    return value
-
-
-def _json_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -86,6 +86,16 @@ class GenerationStub(object):
                 request_serializer=shoal__proto_dot_generation__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=shoal__proto_dot_generation__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/shoal.v1.Generation/Detokenize',
+                request_serializer=shoal__proto_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=shoal__proto_dot_generation__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/shoal.v1.Generation/ResetPrefixCache',
+                request_serializer=shoal__proto_dot_generation__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=shoal__proto_dot_generation__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
         self.Info = channel.unary_unary(
                 '/shoal.v1.Generation/Info',
                 request_serializer=shoal__proto_dot_generation__pb2.InfoRequest.SerializeToString,
@@ -166,6 +176,20 @@ class GenerationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """The text of token ids, special tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Later requests with this salt find nothing cached from before, in any model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Info(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -226,6 +250,16 @@ def add_GenerationServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=shoal__proto_dot_generation__pb2.TokenizeRequest.FromString,
                     response_serializer=shoal__proto_dot_generation__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=shoal__proto_dot_generation__pb2.DetokenizeRequest.FromString,
+                    response_serializer=shoal__proto_dot_generation__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=shoal__proto_dot_generation__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=shoal__proto_dot_generation__pb2.ResetPrefixCacheResponse.SerializeToString,
             ),
             'Info': grpc.unary_unary_rpc_method_handler(
                     servicer.Info,
@@ -488,6 +522,60 @@ class Generation(object):
             '/shoal.v1.Generation/Tokenize',
             shoal__proto_dot_generation__pb2.TokenizeRequest.SerializeToString,
             shoal__proto_dot_generation__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.Generation/Detokenize',
+            shoal__proto_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+            shoal__proto_dot_generation__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.Generation/ResetPrefixCache',
+            shoal__proto_dot_generation__pb2.ResetPrefixCacheRequest.SerializeToString,
+            shoal__proto_dot_generation__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

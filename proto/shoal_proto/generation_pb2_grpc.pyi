@@ -77,6 +77,18 @@ class GenerationStub:
         shoal_proto.generation_pb2.TokenizeResponse,
     ]
 
+    Detokenize: grpc.UnaryUnaryMultiCallable[
+        shoal_proto.generation_pb2.DetokenizeRequest,
+        shoal_proto.generation_pb2.DetokenizeResponse,
+    ]
+    """The text of token ids, special tokens included."""
+
+    ResetPrefixCache: grpc.UnaryUnaryMultiCallable[
+        shoal_proto.generation_pb2.ResetPrefixCacheRequest,
+        shoal_proto.generation_pb2.ResetPrefixCacheResponse,
+    ]
+    """Later requests with this salt find nothing cached from before, in any model."""
+
     Info: grpc.UnaryUnaryMultiCallable[
         shoal_proto.generation_pb2.InfoRequest,
         shoal_proto.generation_pb2.InfoResponse,
@@ -146,6 +158,18 @@ class GenerationAsyncStub:
         shoal_proto.generation_pb2.TokenizeRequest,
         shoal_proto.generation_pb2.TokenizeResponse,
     ]
+
+    Detokenize: grpc.aio.UnaryUnaryMultiCallable[
+        shoal_proto.generation_pb2.DetokenizeRequest,
+        shoal_proto.generation_pb2.DetokenizeResponse,
+    ]
+    """The text of token ids, special tokens included."""
+
+    ResetPrefixCache: grpc.aio.UnaryUnaryMultiCallable[
+        shoal_proto.generation_pb2.ResetPrefixCacheRequest,
+        shoal_proto.generation_pb2.ResetPrefixCacheResponse,
+    ]
+    """Later requests with this salt find nothing cached from before, in any model."""
 
     Info: grpc.aio.UnaryUnaryMultiCallable[
         shoal_proto.generation_pb2.InfoRequest,
@@ -234,6 +258,22 @@ class GenerationServicer(metaclass=abc.ABCMeta):
         request: shoal_proto.generation_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> typing.Union[shoal_proto.generation_pb2.TokenizeResponse, collections.abc.Awaitable[shoal_proto.generation_pb2.TokenizeResponse]]: ...
+
+    @abc.abstractmethod
+    def Detokenize(
+        self,
+        request: shoal_proto.generation_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[shoal_proto.generation_pb2.DetokenizeResponse, collections.abc.Awaitable[shoal_proto.generation_pb2.DetokenizeResponse]]:
+        """The text of token ids, special tokens included."""
+
+    @abc.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: shoal_proto.generation_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[shoal_proto.generation_pb2.ResetPrefixCacheResponse, collections.abc.Awaitable[shoal_proto.generation_pb2.ResetPrefixCacheResponse]]:
+        """Later requests with this salt find nothing cached from before, in any model."""
 
     @abc.abstractmethod
     def Info(

@@ -37,7 +37,16 @@ from shoal._pooling import (
     to_embeddings,
     to_ranking,
 )
-from shoal._requests import Parameters, Prompt, Request, as_conversation, to_wire
+from shoal._requests import (
+    Parameters,
+    Prompt,
+    Request,
+    as_conversation,
+    detokenize_request,
+    reset_request,
+    to_wire,
+    tokenize_request,
+)
 from shoal._responses import (
     Chunk,
     Response,
@@ -196,6 +205,45 @@ class Client(ReplicaClient):
         """Answers one question about the input, or each of a list, with probabilities."""
         request = self._named(decide_request(input, questions, options), model)
         return to_decisions(self._call("Decide", request, timeout))
+
+    def tokenize(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+        **parameters: Unpack[Parameters],
+    ) -> list[int]:
+        """The ids that `generate` would give the model. Of its parameters, it takes a chat's."""
+        request = self._named(tokenize_request(prompt, parameters), model)
+        response = self._call("Tokenize", request, timeout)
+        return [token.id for token in response.tokens]
+
+    def detokenize(
+        self, token_ids: Iterable[int], *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        """The text of these tokens, special ones included."""
+        request = self._named(detokenize_request(token_ids), model)
+        response = self._call("Detokenize", request, timeout)
+        return str(response.text)
+
+    def reset_prefix_cache(
+        self, *, cache_salt: str | None = None, timeout: float | None = None
+    ) -> None:
+        """Later requests with this salt find nothing cached from before, on any replica.
+
+        If a replica fails, its error is raised once the others have been reset.
+        """
+        request, options = reset_request(cache_salt), self._call_options(timeout)
+        errors = []
+        for address, stub in self._stubs.items():
+            try:
+                with self._translating_errors(address):
+                    stub.ResetPrefixCache(request, **options)
+            except ShoalError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def info(
         self, *, model: str | None = None, task: str | None = None, timeout: float | None = None

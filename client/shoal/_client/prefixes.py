@@ -3,7 +3,7 @@
 import zlib
 from array import array
 
-from shoal._models import AnyRequest
+from shoal._models import AnyRequest, TokensRequest
 from shoal_proto import generation_pb2 as pb
 
 _MIN_PREFIX_BYTES = 64
@@ -15,7 +15,7 @@ def prefix_digests(request: AnyRequest) -> list[int]:
 
     The prefixes grow by an eighth at a time, so even a megabyte has fewer than a hundred.
     """
-    if isinstance(request, pb.InfoRequest | pb.ModelsRequest):
+    if isinstance(request, pb.InfoRequest | pb.ModelsRequest | TokensRequest):
         return []
     if isinstance(request, pb.EmbedRequest | pb.RerankRequest | pb.ClassifyRequest):
         return [zlib.crc32(request.SerializeToString())]  # an encoder caches no prefix

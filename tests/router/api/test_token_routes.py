@@ -2,6 +2,9 @@
 
 import asyncio
 
+import pytest
+
+import shoal
 from tests.support.api.fields import CHAT, COMPLETIONS, PROMPTS, refusal_of
 from tests.support.api.pooling import serving
 from tests.support.api.router import HELLO, router, token_ids
@@ -77,3 +80,52 @@ async def test_a_reset_empties_one_salts_cache_and_needs_the_key():
         await served.answer(RESET)
         served.shard.gate.set()
         assert await running and not await cached(None)
+
+
+@on_loop
+async def test_the_clients_tokenise_as_they_prompt_and_get_the_text_back():
+    options = {"tools": [{"name": "f"}], "tool_prompt": "Use f."}
+    async with router() as served, shoal.AsyncClient(served.grpc_address) as client:
+        for prompt, given in ("a é", {}), (HELLO, options):
+            ids = await client.tokenize(prompt, **given)
+            sent = await client.generate(prompt, max_new_tokens=1, return_token_ids=True, **given)
+            assert tuple(ids) == sent.prompt_token_ids
+            text = await client.detokenize(ids)
+            assert {"prompt": text} == await served.answer("/detokenize", tokens=ids)
+        assert "Use f." in text and "<|im_start|>" in text
+        assert await client.detokenize([]) == ""
+        with shoal.Client(served.grpc_address) as blocking:
+            assert await asyncio.to_thread(blocking.tokenize, HELLO, **options) == ids
+            assert await asyncio.to_thread(blocking.detokenize, iter(ids)) == text
+        for call, words in [
+            (lambda: client.detokenize([10**6]), "`token_ids` has 1000000"),
+            (lambda: client.detokenize([-1]), "a list of token ids"),
+            (lambda: client.detokenize("text"), "a list of token ids"),
+            (lambda: client.tokenize([1, 2]), "these are token ids"),
+            (lambda: client.tokenize("a", truncate=1), "does not take truncate"),
+        ]:
+            with pytest.raises(shoal.InvalidRequestError, match=words):
+                await call()
+
+
+@on_loop
+async def test_a_client_resets_every_replica_that_it_can_and_reports_the_others():
+    async def cached(served, salt):
+        body = {"prompt": "fish " * 40, "max_tokens": 1, "cache_salt": salt}
+        usage = (await served.answer(COMPLETIONS, **body))["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    async def states():
+        return [await cached(each, salt) for each in (first, last) for salt in (None, "a")]
+
+    async with router() as first, router(api_key="key") as locked, router() as last:
+        await states()
+        async with shoal.AsyncClient([first.grpc_address, last.grpc_address]) as client:
+            await client.reset_prefix_cache(cache_salt="a")
+        assert await states() == [True, False] * 2
+        with (
+            shoal.Client([each.grpc_address for each in (first, locked, last)]) as client,
+            pytest.raises(shoal.AuthenticationError),
+        ):
+            await asyncio.to_thread(client.reset_prefix_cache)
+        assert await states() == [False, True] * 2

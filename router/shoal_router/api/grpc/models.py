@@ -18,6 +18,7 @@ _TASKS: dict[type, Task | None] = {
     pb.RerankRequest: Task.RERANK,
     pb.ClassifyRequest: Task.CLASSIFY,
     pb.TokenizeRequest: None,
+    pb.DetokenizeRequest: None,
 }
 
 

@@ -30,6 +30,7 @@ from shoal_router.api.grpc.requests import chat_of, translate
 from shoal_router.api.grpc.responses import Responder
 from shoal_router.api.shared.model_names import answers_unknown_names
 from shoal_router.api.shared.server_info import find_info
+from shoal_router.api.shared.tokens import text_of
 from shoal_router.errors import InvalidRequest, Overloaded, Refused, RequestError, Unavailable
 from shoal_router.payload import count_beside_images
 from shoal_router.text.tokenizer import TokenSpan
@@ -37,6 +38,7 @@ from shoal_router.text.tokenizer import TokenSpan
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 # Tokenize holds its whole response, which may have a token for each byte of the text.
+# Detokenize holds an object and a text for each id.
 _TOKENIZE_RESPONSE_FACTOR = 64
 # Images are sought among this many messages and parts, as the search holds up the event loop.
 _MAX_COUNTED = 10_000
@@ -115,6 +117,20 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
                 await call.offload.run(_add_spans, response, spans)
             return response
 
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: _Context
+    ) -> pb.DetokenizeResponse:
+        async with self._call("Detokenize", request, context) as call:
+            text = await call.offload.run(text_of, call, "token_ids", request.token_ids)
+            return pb.DetokenizeResponse(text=text)
+
+    async def ResetPrefixCache(
+        self, request: pb.ResetPrefixCacheRequest, context: _Context
+    ) -> pb.ResetPrefixCacheResponse:
+        async with self._call("ResetPrefixCache", request, context) as call:
+            call.models.shared.cache_resets.reset(request.cache_salt)
+            return pb.ResetPrefixCacheResponse()
+
     async def Info(self, request: pb.InfoRequest, context: _Context) -> pb.InfoResponse:
         try:
             with naming_unknown_models():
@@ -148,7 +164,8 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
                 await _take_input(call, request)
                 if not isinstance(request, pb.GenerateBatchRequest):  # whose items fail alone
                     _check_size(call, request)
-                await use_model(call, request)
+                if not isinstance(request, pb.ResetPrefixCacheRequest):  # which is for them all
+                    await use_model(call, request)
                 yield call
         except RequestError as error:
             await _abort(context, error)
@@ -167,7 +184,7 @@ async def _abort(context: _Context, error: RequestError) -> NoReturn:
 async def _take_input(call: Call, request: Message) -> None:
     size = request.ByteSize()
     waits = isinstance(request, _LISTS) or getattr(request, "background", False)
-    if isinstance(request, pb.TokenizeRequest):
+    if isinstance(request, pb.TokenizeRequest | pb.DetokenizeRequest):
         memory = size * _TOKENIZE_RESPONSE_FACTOR
     elif isinstance(request, pb.OpenAIRequest):
         memory = memory_of_json(request.SerializeToString(), is_list=waits)

@@ -16,8 +16,8 @@ from shoal_router.api.openai.requests import ChatRequest
 from shoal_router.api.shared.chat import chat_prompt
 from shoal_router.api.shared.fields import Body, Items, fields_of
 from shoal_router.api.shared.model_names import named_model
+from shoal_router.api.shared.tokens import text_of
 from shoal_router.chat.conversation import Chat
-from shoal_router.engine.bounds import require_token_ids
 
 router = WorkRouter("Tokens", openai_errors())
 
@@ -96,10 +96,6 @@ async def detokenize(body: DetokenizeRequest, call: CurrentCall) -> Response:
     refuse_foreign_name(call, body.model, "tokens", [body.tokens], "leave `model` out")
 
     def respond() -> Response:
-        require_token_ids("`tokens`", body.tokens, call.engine.info.vocab_size)
-        # Only the batch methods release the GIL.
-        backend = call.engine.tokenizer.backend
-        [text] = backend.decode_batch([body.tokens], skip_special_tokens=False)
-        return JsonResponse(Detokenized(prompt=text))
+        return JsonResponse(Detokenized(prompt=text_of(call, "tokens", body.tokens)))
 
     return await call.offload.run(respond)
