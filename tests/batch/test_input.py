@@ -266,3 +266,9 @@ def test_fuzz_damage_gives_unique_rows_or_a_reason(read):
         except BatchError:
             stopped += 1
     assert 50 < stopped < 450
+
+
+def test_a_suffix_counts_only_among_the_parameters_and_an_empty_one_is_none(read):
+    rows = [{"parameters": {"suffix": "b"}}, {"parameters": {"suffix": ""}}, {"suffix": "Jr."}]
+    text = "\n".join(json.dumps({"prompt": "a", **row}) for row in rows)
+    assert [parameters for *_, parameters in read("p.jsonl", text)] == [{"suffix": "b"}, {}, {}]

@@ -12,7 +12,7 @@ from shoal._for_batch import ALIASES
 from shoal_proto import generation_pb2 as pb
 
 # Options of the HTTP APIs that a plain row supports only with these values.
-_FIXED = {"n": 1, "best_of": 1, "echo": False, "return_full_text": False, "suffix": ""}
+_FIXED = {"n": 1, "best_of": 1, "echo": False, "return_full_text": False}
 _WITHOUT_EFFECT = ("stream", "stream_options", "user", "metadata", "store")
 _NUMBERS = {
     descriptor.name: int if descriptor.type != descriptor.TYPE_DOUBLE else float
@@ -26,7 +26,7 @@ def native_parameters(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in pairs:
         if name in _FIXED and value != _FIXED[name]:
             raise bad_value(name, value, f"only an OpenAI line supports more than {_FIXED[name]!r}")
-        if name in _FIXED or name in _WITHOUT_EFFECT:
+        if name in _FIXED or name in _WITHOUT_EFFECT or (name, value) == ("suffix", ""):
             continue
         if name in ("grammar", "response_format"):
             name, value = _grammar(name, value)
