@@ -11,17 +11,18 @@ from click.core import ParameterSource
 from shoal_common.imports import without_garbage_collection
 from shoal_launcher.commands.batch_questions import question_options, take_question
 from shoal_launcher.commands.client_options import (
-    GENERATION_FLAGS,
     Remote,
-    asks_for_reasoning,
     chat_option,
-    generation_options,
     model_option,
-    note,
-    printable,
     remote_options,
     system_option,
 )
+from shoal_launcher.commands.generation_options import (
+    GENERATION_FLAGS,
+    asks_for_reasoning,
+    generation_options,
+)
+from shoal_launcher.commands.terminal import note, printable
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings.repeats import StrictCommand
 

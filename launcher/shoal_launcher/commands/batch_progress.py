@@ -10,7 +10,7 @@ import click
 
 from shoal import Client
 from shoal_batch.job.runner import BatchJob
-from shoal_launcher.commands.client_options import note, printable
+from shoal_launcher.commands.terminal import note, printable
 
 _LOG_SECONDS = 30
 
@@ -18,8 +18,9 @@ _LOG_SECONDS = 30
 def run_with_progress(job: BatchJob, client: Client) -> None:
     """Runs the job, with a progress bar on a terminal and periodic progress lines elsewhere."""
     meter, total = _SpeedMeter(job), job.rows.count
+    shown = _bar if sys.stderr and sys.stderr.isatty() else _lines
     try:
-        with (_bar if sys.stderr.isatty() else _lines)(job, meter) as on_progress:
+        with shown(job, meter) as on_progress:
             job.run(client, on_progress)
     finally:
         if job.tally.rows and not job.complete:

@@ -18,7 +18,8 @@ from shoal_batch.migrations import version_of
 from shoal_batch.rows.parser import InputOptions
 from shoal_batch.rows.table import InputRows
 from shoal_launcher.commands.batch_progress import run_with_progress, summarise
-from shoal_launcher.commands.client_options import Remote, note
+from shoal_launcher.commands.client_options import Remote
+from shoal_launcher.commands.terminal import note
 from shoal_launcher.processes.local import local_server
 
 

@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 import click
 
-from shoal_launcher.commands.client_options import api_key_option, note
+from shoal_launcher.commands.client_options import api_key_option
+from shoal_launcher.commands.terminal import note
 from shoal_launcher.settings.repeats import StrictCommand
 
 if TYPE_CHECKING:

@@ -12,16 +12,14 @@ import click
 from shoal_launcher.commands import standard_input
 from shoal_launcher.commands.client_options import (
     Remote,
-    asks_for_reasoning,
     chat_option,
     chosen_model,
-    generation_options,
     model_option,
-    note,
-    printable,
     remote_options,
     system_option,
 )
+from shoal_launcher.commands.generation_options import asks_for_reasoning, generation_options
+from shoal_launcher.commands.terminal import note, printable
 from shoal_launcher.settings.repeats import StrictCommand
 
 if TYPE_CHECKING:
@@ -63,7 +61,7 @@ def generate(
     before PROMPT, or is the whole prompt if there is none. A pipe is read to its end, however
     long that takes. With -, standard input must have text.
     """
-    from shoal._requests import image_part
+    from shoal._messages import image_part
 
     prompt = _with_standard_input(prompt, dash)
     is_chat = as_chat or bool(system or images) or asks_for_reasoning(parameters)

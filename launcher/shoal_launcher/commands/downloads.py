@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from shoal_launcher.commands.client_options import note, printable
 from shoal_launcher.commands.server_flags import command_with_settings
 from shoal_launcher.commands.tables import duration_text, print_table, size_text
+from shoal_launcher.commands.terminal import note, printable
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings import checks
 from shoal_launcher.settings.declarations import Settings

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from shoal_common.model_files.support import Support
-from shoal_launcher.commands.client_options import printable
 from shoal_launcher.commands.server_flags import command_with_settings
 from shoal_launcher.commands.tables import print_table, size_text
+from shoal_launcher.commands.terminal import printable
 from shoal_launcher.settings import checks, devices
 from shoal_launcher.settings.declarations import Settings
 

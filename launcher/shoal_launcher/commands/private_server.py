@@ -9,8 +9,8 @@ import json
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
@@ -45,12 +45,13 @@ def main() -> None:
 
 
 def _as_config_file(models: object) -> str:
-    """The path of a file in memory, which leaves nothing behind."""
+    """The path of a file that has no name, and so leaves nothing behind."""
     for variable in _SETTINGS["model_id"].variables:  # which would override the file
         os.environ.pop(variable, None)
-    path = Path(f"/dev/fd/{os.memfd_create('models')}")
-    path.write_text(json.dumps({"models": models}, ensure_ascii=False), encoding="utf-8")
-    return str(path)
+    with tempfile.TemporaryFile() as file:
+        file.write(json.dumps({"models": models}, ensure_ascii=False).encode())
+        file.seek(0)  # on macOS, its reader shares this position
+        return f"/dev/fd/{os.dup(file.fileno())}"
 
 
 def arguments_for(keywords: Mapping[str, Any]) -> Iterator[str]:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shoal_launcher.commands.client_options import Remote, printable, remote_options
+from shoal_launcher.commands.client_options import Remote, remote_options
 from shoal_launcher.commands.tables import duration_text, print_table, size_text
+from shoal_launcher.commands.terminal import printable
 from shoal_launcher.settings.repeats import StrictCommand
 
 if TYPE_CHECKING:

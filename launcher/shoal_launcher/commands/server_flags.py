@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from shoal_common.errors import StartupError
-from shoal_launcher.commands.client_options import Callback, printable
+from shoal_launcher.commands.client_options import Callback
+from shoal_launcher.commands.terminal import printable
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings import checks
 from shoal_launcher.settings.declarations import Settings

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import click
 
-from shoal_launcher.commands.client_options import note
+from shoal_launcher.commands.terminal import note
 
 _QUIET_SECONDS = 1  # before saying what the command is waiting for
 

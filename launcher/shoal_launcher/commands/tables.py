@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from shoal_launcher.commands.client_options import printable
+from shoal_launcher.commands.terminal import printable
 
 _UNITS = (("day", 86_400), ("hour", 3_600), ("minute", 60), ("second", 1))
 

@@ -8,7 +8,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from shoal_launcher.commands import standard_input
-from shoal_launcher.commands.client_options import note
+from shoal_launcher.commands.terminal import note
 
 
 def typed_turns() -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Checks that involve several settings, defaults that depend on others, and warnings."""
 
 import errno
-import re
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,6 +12,7 @@ from shoal_launcher.errors import LaunchError
 from shoal_launcher.settings import addresses, tgi
 from shoal_launcher.settings.declarations import Settings
 from shoal_launcher.settings.flags import Role
+from shoal_launcher.settings.model_list import adapter_names
 from shoal_launcher.settings.options import DEFAULTS, changed
 from shoal_router.config import DEFAULT_MODEL_NAME
 from shoal_shard.config import KV_CACHE_DTYPES, QUANTIZE_CHOICES
@@ -49,7 +49,7 @@ def _refusals(s: Settings) -> Iterator[str]:
     ):
         if value is not None and value not in choices:
             yield f"{flag} {value} is not supported: give one of {', '.join(choices)}"
-    adapters = {re.split("[=@]", adapter)[0] for adapter in s.lora_adapters}
+    adapters = adapter_names(s)
     for name in adapters.intersection(s.served_model_names):
         yield f"{name} is both a --served-model-name and one of --lora-adapters: rename one"
     if DEFAULT_MODEL_NAME in adapters - {s.model_id}:

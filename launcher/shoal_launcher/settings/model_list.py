@@ -40,6 +40,10 @@ def names_of(model: Settings) -> tuple[str, ...]:
     return model.served_model_names or (model.model_id,)
 
 
+def adapter_names(model: Settings) -> set[str]:
+    return {entry.partition("=")[0].partition("@")[0] for entry in model.lora_adapters}
+
+
 def _refusals(shared: Settings, models: Sequence[Settings]) -> Iterator[str]:
     for field in _OF_ONE_MODEL:
         if getattr(shared, field) not in (None, (), "auto"):
@@ -49,7 +53,7 @@ def _refusals(shared: Settings, models: Sequence[Settings]) -> Iterator[str]:
                 f"under `models` in --config, as in `- {{model: NAME, {flag[2:]}: VALUE}}`"
             )
     names = [name for model in models for name in dict.fromkeys(names_of(model))]
-    adapters = {x.partition("=")[0].partition("@")[0] for m in models for x in m.lora_adapters}
+    adapters = {name for model in models for name in adapter_names(model)}
     for name in names:
         if names.count(name) > 1:
             yield f"two models are called {name}: list it once, or give each a `name` in --config"
