@@ -273,7 +273,7 @@ class CpuBackend(Matrices, AttentionOps, EncoderOps, RecurrentOps, Backend):
     def likeliest(self, logits: Tensor, count: int) -> Tensor:
         rows, width = _logits_shape(logits)
         ids = torch.empty(rows, min(count, width), dtype=torch.int64)
-        counts = torch.full((rows,), ids.shape[1], dtype=torch.int32)
+        counts = torch.full((rows,), ids.shape[1])
         arguments = sampling.Likeliest(logits, width, counts, ids, ids.shape[1])
         self._dispatcher.call(KernelCall(sampling.likeliest, arguments, 1), rows)
         return ids

@@ -175,7 +175,7 @@ def keep_allowed(address: int, task: int, _rows: int, _sequences: int, _scratch:
 class Likeliest(NamedTuple):
     logits: Rows
     width: int
-    counts: Ints  # for each row, at most the width
+    counts: Longs  # for each row, at most the width
     ids: Longs  # [rows, stride]
     stride: int
 
@@ -183,7 +183,7 @@ class Likeliest(NamedTuple):
 def likeliest(address: int, task: int, _rows: int, _sequences: int, _scratch: int) -> None:
     """Backend.likeliest. The ids are a heap with the worst at its root, until they are sorted."""
     op = unpack(Likeliest, address)
-    logits, heap, count = row(op.logits, task), op.ids + task * op.stride, np.int64(op.counts[task])
+    logits, heap, count = row(op.logits, task), op.ids + task * op.stride, op.counts[task]
     if count == 0:
         return
     for token in range(count - 1, -1, -1):
@@ -192,10 +192,10 @@ def likeliest(address: int, task: int, _rows: int, _sequences: int, _scratch: in
         if not all_less(load(logits + first, op.width - first, -math.inf), logits[heap[0]]):
             for token in range(first, min(first + WIDTH, op.width)):
                 if logits[token] > logits[heap[0]]:
-                    _sift_down(logits, heap, count, np.int64(0), token)
+                    _sift_down(logits, heap, count, 0, token)
     for size in range(count - 1, 0, -1):
         token, heap[size] = heap[size], heap[0]
-        _sift_down(logits, heap, size, np.int64(0), token)
+        _sift_down(logits, heap, size, 0, token)
 
 
 @jit

@@ -34,7 +34,7 @@ class RecordedMultiStep:
         copies, settings, sums = torch.empty(2, width), torch.empty(3), torch.empty(2, 2)
         stream, chosen = torch.empty(3, dtype=torch.int32), torch.empty(1, dtype=torch.int64)
         temperature, top_k, top_p = settings.split(1)
-        top_ns = torch.zeros(2, dtype=torch.int32)
+        top_ns = torch.zeros(2, dtype=torch.int64)
         top_ids = torch.empty(2, width, dtype=torch.int64)
         ranking = sampling.Likeliest(copies, width, top_ns, top_ids, width)
         for call in (
