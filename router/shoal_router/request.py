@@ -168,6 +168,10 @@ class Finish:
     inference_seconds: float
     stop_string: str | None = None  # the one that ended the output
 
+    @property
+    def total_seconds(self) -> float:
+        return self.validation_seconds + self.queue_seconds + self.inference_seconds
+
 
 @dataclass(slots=True, kw_only=True)
 class Event:

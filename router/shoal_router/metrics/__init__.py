@@ -80,9 +80,7 @@ class Metrics:
 
     def observe_finish(self, finish: Finish, accepted_tokens: int) -> None:
         self._successes.inc()
-        self._duration.observe(
-            finish.validation_seconds + finish.queue_seconds + finish.inference_seconds
-        )
+        self._duration.observe(finish.total_seconds)
         self._validation.observe(finish.validation_seconds)
         self._queue.observe(finish.queue_seconds)
         self._inference.observe(finish.inference_seconds)

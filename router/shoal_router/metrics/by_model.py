@@ -61,5 +61,4 @@ class ModelMetrics:
         self._open.labels(model).dec()
         self._ended.labels(model, finish.reason if finish else _UNFINISHED).inc()
         if finish:
-            seconds = finish.validation_seconds + finish.queue_seconds + finish.inference_seconds
-            self._duration.labels(model).observe(seconds)
+            self._duration.labels(model).observe(finish.total_seconds)

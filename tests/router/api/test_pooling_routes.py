@@ -189,7 +189,7 @@ async def test_tokenize_and_decode_have_teis_shapes():
             "/decode", ids=[[Z, 2], []], skip_special_tokens=False
         )
         assert marked.startswith("z<") and empty == ""
-        await assert_refused(served, "/decode", "from 0 to 258, but one is 259", ids=[Z, 259])
+        await assert_refused(served, "/decode", "0 to 258, but `ids` has 259", ids=[Z, 259])
         await assert_refused(served, "/tokenize", "lone surrogate", inputs="\ud800")
 
 

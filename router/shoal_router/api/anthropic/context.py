@@ -5,7 +5,7 @@ from typing import NamedTuple
 from shoal_router.api.anthropic.edits import ClearThinking, ClearToolUses, InputTokens
 from shoal_router.api.anthropic.request import MessagesRequest
 from shoal_router.api.core.call import Call
-from shoal_router.api.shared.chat import chat_prompt
+from shoal_router.api.shared.chat import chat_token_ids
 from shoal_router.errors import InputTooLong
 
 AppliedEdit = dict[str, str | int]
@@ -18,8 +18,7 @@ class Managed(NamedTuple):
 
 
 async def prompt_length(call: Call, body: MessagesRequest) -> int:
-    prompt, encode = await chat_prompt(call, body), call.engine.tokenizer.encode
-    return len(prompt.token_ids or await encode(prompt.text, add_special_tokens=False))
+    return len(await chat_token_ids(call, body))
 
 
 async def manage_context(call: Call, body: MessagesRequest) -> Managed:

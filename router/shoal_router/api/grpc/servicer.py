@@ -30,7 +30,7 @@ from shoal_router.api.grpc.requests import chat_of, translate
 from shoal_router.api.grpc.responses import Responder
 from shoal_router.api.shared.model_names import answers_unknown_names
 from shoal_router.api.shared.server_info import find_info
-from shoal_router.api.shared.tokens import text_of
+from shoal_router.api.shared.tokens import detokenized
 from shoal_router.errors import InvalidRequest, Overloaded, Refused, RequestError, Unavailable
 from shoal_router.payload import count_beside_images
 from shoal_router.text.tokenizer import TokenSpan
@@ -121,7 +121,7 @@ class GenerationServicer(generation_pb2_grpc.GenerationServicer):
         self, request: pb.DetokenizeRequest, context: _Context
     ) -> pb.DetokenizeResponse:
         async with self._call("Detokenize", request, context) as call:
-            text = await call.offload.run(text_of, call, "token_ids", request.token_ids)
+            [text] = await call.offload.run(detokenized, call, "token_ids", [request.token_ids])
             return pb.DetokenizeResponse(text=text)
 
     async def ResetPrefixCache(

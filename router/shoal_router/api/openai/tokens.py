@@ -13,10 +13,10 @@ from shoal_router.api.http.routing import CurrentCall, WorkRouter
 from shoal_router.api.openai.errors import openai_errors
 from shoal_router.api.openai.foreign_ids import refuse_foreign_name
 from shoal_router.api.openai.requests import ChatRequest
-from shoal_router.api.shared.chat import chat_prompt
+from shoal_router.api.shared.chat import chat_token_ids
 from shoal_router.api.shared.fields import Body, Items, fields_of
 from shoal_router.api.shared.model_names import named_model
-from shoal_router.api.shared.tokens import text_of
+from shoal_router.api.shared.tokens import detokenized
 from shoal_router.chat.conversation import Chat
 
 router = WorkRouter("Tokens", openai_errors())
@@ -73,8 +73,7 @@ def tokenize_form(body: object) -> str:
 async def list_tokens(body: TokenizePrompt | TokenizeChat, call: Call) -> Response:
     tokenizer = call.engine.tokenizer
     if isinstance(body, TokenizeChat):
-        prompt = await chat_prompt(call, body)
-        ids = prompt.token_ids or await tokenizer.encode(prompt.text, add_special_tokens=False)
+        ids = await chat_token_ids(call, body)
     else:
         named_model(call, body.model)  # refuses an unknown one
         adds = body.add_special_tokens is not False
@@ -96,6 +95,7 @@ async def detokenize(body: DetokenizeRequest, call: CurrentCall) -> Response:
     refuse_foreign_name(call, body.model, "tokens", [body.tokens], "leave `model` out")
 
     def respond() -> Response:
-        return JsonResponse(Detokenized(prompt=text_of(call, "tokens", body.tokens)))
+        [text] = detokenized(call, "tokens", [body.tokens])
+        return JsonResponse(Detokenized(prompt=text))
 
     return await call.offload.run(respond)

@@ -64,6 +64,12 @@ async def chat_prompt(call: Call, body: ChatFields) -> ChatPrompt:
     return await call.chat_prompt(replace(chat, truncate=body.prompt_limit(call)))
 
 
+async def chat_token_ids(call: Call, body: ChatFields) -> list[int]:
+    """The prompt's, even if they overfill the context."""
+    prompt, encode = await chat_prompt(call, body), call.engine.tokenizer.encode
+    return prompt.token_ids or await encode(prompt.text, add_special_tokens=False)
+
+
 async def start_chat(call: Call, body: ChatFields, copies: int = 1) -> StartedChat:
     with call.admission.reserving_slot():
         prompt = await chat_prompt(call, body)

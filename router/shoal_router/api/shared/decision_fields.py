@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from shoal_router.api.core.call import Call
 from shoal_router.api.shared.decisions import Decided, decide
-from shoal_router.api.shared.fields import Body, Item
+from shoal_router.api.shared.fields import Body, Item, Priority
 from shoal_router.api.shared.model_names import model_or_adapter
 from shoal_router.chat.content import Content
 from shoal_router.chat.decisions.questions import Question, check_count
@@ -34,9 +34,7 @@ class DecisionFields(Body):
     model: str | None = None
     adapter_id: str | None = None
     cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
-    priority: int | None = Field(
-        None, ge=-(2**31), lt=2**31, description="Lower goes first. The default is 0."
-    )
+    priority: Priority = None
 
     def read(self) -> tuple[Content, Sequence[Question]]:
         """The input and the questions. Raises Refused. Takes a time that grows with the body."""

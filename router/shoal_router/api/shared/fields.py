@@ -28,6 +28,9 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Numbers = Annotated[dict[str, float], Field(fail_fast=True)]
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Priority = Annotated[
+    int | None, Field(ge=-(2**31), lt=2**31, description="Lower goes first. The default is 0.")
+]
 OFF = -1  # how clients of vLLM and llama.cpp switch off a count
 # A text, its token ids, or a list of either.
 Inputs = str | Items[str] | Items[int] | Items[Items[int]]
@@ -103,9 +106,7 @@ class SamplingFields(_NamedParameters):
     stop: str | Items[str] | None = Field(None, description="Generation ends at any of these.")
     ignore_eos: bool | None = None
     cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
-    priority: int | None = Field(
-        None, ge=-(2**31), lt=2**31, description="Lower goes first. The default is 0."
-    )
+    priority: Priority = None
 
     def processor_parameters(self) -> dict[str, float]:
         values = {name: getattr(self, name) for name in NAMED_PARAMETERS}

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from shoal_router.api.core.call import Call
-from shoal_router.api.shared.fields import Body, Integer
+from shoal_router.api.shared.fields import Body, Integer, Priority
 from shoal_router.api.shared.misspelt import refuse_misspelt
 from shoal_router.api.shared.model_names import named_model
 from shoal_router.api.shared.pooling import TO_FIT, PoolingOptions, best_first, unasked_truncation
@@ -82,7 +82,7 @@ class PoolingFields(Body):
     )
     prompt_name: str | None = Field(None, description="One of the model's prompts, like `query`.")
     cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
-    priority: int | None = Field(None, ge=-(2**31), lt=2**31, description="Lower goes first.")
+    priority: Priority = None
 
     @model_validator(mode="before")
     @classmethod

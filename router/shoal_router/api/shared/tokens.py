@@ -6,10 +6,12 @@ from shoal_router.api.core.call import Call
 from shoal_router.engine.bounds import require_token_ids
 
 
-def text_of(call: Call, field: str, token_ids: Sequence[int]) -> str:
-    """With special tokens. Blocks, and raises InvalidRequest."""
-    require_token_ids(f"`{field}`", token_ids, call.engine.info.vocab_size)
-    # Only the batch methods release the GIL.
+def detokenized(
+    call: Call, field: str, lists: Sequence[Sequence[int]], *, skip_special_tokens: bool = False
+) -> list[str]:
+    """Blocks. Raises InvalidRequest for an id that the tokenizer would silently leave out."""
+    for token_ids in lists:
+        require_token_ids(f"`{field}`", token_ids, call.engine.info.vocab_size)
     backend = call.engine.tokenizer.backend
-    text: str = backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
-    return text
+    texts: list[str] = backend.decode_batch(list(map(list, lists)), skip_special_tokens)
+    return texts

@@ -14,9 +14,9 @@ from shoal_router.api.http.responses import ChunkedJsonResponse, JsonResponse, j
 from shoal_router.api.http.routing import CurrentCall, WorkRouter
 from shoal_router.api.openai.tokens import VllmTokenize, list_tokens, tokenize_form
 from shoal_router.api.shared.fields import Body, Items, ShortList, listed
+from shoal_router.api.shared.tokens import detokenized
 from shoal_router.api.tei.pooling import require_some
 from shoal_router.api.tgi.errors import NATIVE_ERRORS
-from shoal_router.errors import Refused, shown
 from shoal_router.text.pooled_inputs import prompt_of
 from shoal_router.text.tokenizer import TokenSpan
 
@@ -96,10 +96,6 @@ def _serialised(call: Call, spans: list[TokenSpan]) -> bytes:
 
 
 def _decoded(call: Call, body: DecodeRequest) -> Response:
-    """The tokenizer would leave out an id that it does not have."""
     lists: list[Any] = listed(body.ids)
-    backend, size = call.engine.tokenizer.backend, call.engine.info.vocab_size
-    if wrong := [each for ids in lists for each in ids if not 0 <= each < size]:
-        raise Refused(f"`ids` must be from 0 to {size - 1}, but one is {shown(wrong[0])}")
     skip = body.skip_special_tokens is not False
-    return JsonResponse(backend.decode_batch(lists, skip_special_tokens=skip))
+    return JsonResponse(detokenized(call, "ids", lists, skip_special_tokens=skip))

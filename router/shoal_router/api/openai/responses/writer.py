@@ -16,7 +16,7 @@ from shoal_router.api.shared.blocks import Block, BlockWriter, StreamEvent
 from shoal_router.api.shared.chat import StartedChat
 from shoal_router.chat.reply.parts import CallStart, End, Reasoning, Text
 from shoal_router.errors import RequestError
-from shoal_router.request import Event, Finish, FinishReason, Token
+from shoal_router.request import Finish, FinishReason
 
 Item = dict[str, Any]
 
@@ -50,7 +50,6 @@ class ResponseWriter(BlockWriter):
         self._call = call
         self._numbers = count()
         self._logprobs: list[TokenLogprob] = []  # of the open item
-        self._unlisted: list[Token] = []  # tokens whose text has not come out yet
         self._response: ResponseObject = {
             "id": f"resp_{call.response_id}",
             "object": "response",
@@ -65,11 +64,6 @@ class ResponseWriter(BlockWriter):
 
     def whole(self) -> dict[str, object]:
         return {**self._response, **self._body.settings}
-
-    def feed(self, event: Event) -> Iterator[StreamEvent]:
-        if self._body.lists_logprobs and event.token and not event.token.special:
-            self._unlisted.append(event.token)
-        yield from super().feed(event)
 
     def start(self) -> Iterator[StreamEvent]:
         yield self._event("response.created", response=self.whole())
@@ -182,8 +176,10 @@ class ResponseWriter(BlockWriter):
         return tool is not None and tool.is_custom
 
     def _logprobs_of(self, text: str, *, is_first: bool) -> list[TokenLogprob]:
-        """Those of the tokens that brought this text, and not of the reasoning before it."""
-        tokens, self._unlisted = self._unlisted, []
+        """Those of the tokens that brought this text, and not of a call before it."""
+        if not self._body.lists_logprobs:
+            return []
+        tokens = [token for token in self._parser.take_answer_tokens() if not token.special]
         if is_first:
             start, covered = len(tokens), ""
             # A token with no text of its own is the start of the next one's character.
