@@ -92,6 +92,7 @@ class CudaBackend(ReferenceBackend):
         self._graph_sizes = group.share(config.cuda_graphs)[0]  # hosts may be given different flags
         self._graphs: Graphs | None = None
         self._sampling: list[SamplingGraphs] = []
+        self._sampling_failed = False
         self._recorder = Recorder()
 
     def compile(self, forward: Forward, largest: Batch) -> Forward:
@@ -119,7 +120,7 @@ class CudaBackend(ReferenceBackend):
             )
         if problem:
             logger.error("FALLING BACK to sampling without CUDA graphs: %s", problem)
-            self._failed.add("sampling graphs")
+            self._sampling_failed = True
             graphs.release()
         self._sampling.append(graphs)
         return graphs
@@ -162,7 +163,7 @@ class CudaBackend(ReferenceBackend):
                 run_step(max(smaller + 1, size - 1))  # one token short if possible, to test padding
             graphs.inspect = None
             self._keep_graphs_unless(problems[0] if problems else None)
-        if self._failed:
+        if self._failed or self._sampling_failed:
             self.name = "cuda-partial"
         elif not (graphs and graphs.buckets):
             self.name = "cuda-eager"

@@ -184,6 +184,16 @@ def test_a_bad_graph_falls_back_to_eager_steps(
     assert reason in caplog.text
 
 
+def test_a_shard_that_samples_without_graphs_warms_up_for_a_new_router(
+    config, use_kernels, monkeypatch
+):
+    recorder = partial(FailsToCapture, torch.int32)
+    monkeypatch.setattr("shoal_shard.backends.cuda.backend.Recorder", recorder)
+    model, runner, first = warm(config)
+    _, second = warm_up(model, config, replace(runner.limits, max_rows=4))
+    assert first.backend == second.backend == "cuda-partial"
+
+
 def test_a_fault_that_only_padding_causes_is_found(config, use_kernels, caplog):
     attend = torch_kernels().attend
 
