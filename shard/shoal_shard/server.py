@@ -11,6 +11,7 @@ from importlib import import_module
 import grpc
 
 from shoal_common.errors import StartupError
+from shoal_common.heap import share_arenas
 from shoal_common.progress import Progress
 from shoal_common.start_cache.background import wait_for_writes
 from shoal_shard.compute_thread import ComputeThread
@@ -59,6 +60,7 @@ def serve(config: ShardConfig) -> None:
     if not config.listen.startswith("unix:") and not config.shard_secret:
         raise StartupError(f"a shard that listens on TCP ({config.listen}) needs --shard-secret")
     credentials = _credentials(config)
+    share_arenas()
     start_precompiling(config)
     compute, started = ComputeThread(), time.perf_counter()
     try:  # on the compute thread, because CUDA's current device belongs to a thread
