@@ -28,6 +28,7 @@ class HttpConnection(H11Protocol):
     """
 
     _idle_timer: asyncio.TimerHandle
+    _room: Room
 
     def __init__(
         self, *args: Any, routes: RouteTable, reserve: DescriptorReserve, **kwargs: Any
@@ -38,10 +39,10 @@ class HttpConnection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        room = self._reserve.make_room(transport.get_extra_info("socket").fileno())
+        self._room = self._reserve.make_room(transport.get_extra_info("socket").fileno())
         self.app: ASGIApp = partial(ChunkWriter(transport, self.flow).offer, self.app)
-        if room is not Room.AMPLE:
-            self.app = partial(self._answer_once, self.app, room)
+        if self._room is not Room.AMPLE:
+            self.app = partial(self._answer_once, self.app)
         self._become_idle()
 
     def handle_events(self) -> None:
@@ -74,7 +75,7 @@ class HttpConnection(H11Protocol):
 
     def _become_idle(self) -> None:
         self._idle_timer = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)
-        self._reserve.mark_idle(self._close_to_make_room)
+        self._reserve.mark_idle(self._close_to_make_room, self._room)
 
     def _resume_reading(self) -> None:
         if not self.transport.is_closing():
@@ -90,10 +91,8 @@ class HttpConnection(H11Protocol):
             self.transport.write(_UNAVAILABLE)
         self.transport.close()
 
-    async def _answer_once(
-        self, app: ASGIApp, room: Room, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        if room is Room.NONE and scope["method"] == "POST":
+    async def _answer_once(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._room is Room.NONE and scope["method"] == "POST":
             error = Unavailable("the server has no room for another connection: try again later")
             app = self._routes.error_response(scope, error)
         await app(scope, receive, adding_header(send, (b"connection", b"close")))

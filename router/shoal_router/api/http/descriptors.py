@@ -2,7 +2,8 @@
 
 The kernel gives out the lowest free descriptor. So a new connection whose descriptor is near the
 limit shows that all those below are in use, whatever holds them. Such a connection makes room by
-closing idle ones, and is itself closed after one response, which returns its descriptor.
+closing idle ones, and is itself closed after one response, which returns its descriptor. Those that
+idle inside the reserve queue apart from the others, or a long flood would use it up one by one.
 """
 
 import logging
@@ -31,18 +32,25 @@ def descriptor_limit() -> int:
     return 2**31 - 1 if limit == resource.RLIM_INFINITY else limit
 
 
+# What closes each idle connection, with the time since when it is idle. Oldest first.
+_Idle = dict[Callable[[], None], float]
+
+
 class DescriptorReserve:
     def __init__(self) -> None:
-        # What closes each idle connection, with the time since when it is idle. Oldest first.
-        self._idle: dict[Callable[[], None], float] = {}
+        self._idle_outside: _Idle = {}
+        self._idle_inside: _Idle = {}
         self._next_log = 0.0
 
-    def mark_idle(self, close: Callable[[], None]) -> None:
-        self._idle.pop(close, None)
-        self._idle[close] = time.monotonic()
+    def mark_idle(self, close: Callable[[], None], room: Room) -> None:
+        """`room` is what `make_room` answered for this connection."""
+        self.mark_not_idle(close)
+        idle = self._idle_outside if room is Room.AMPLE else self._idle_inside
+        idle[close] = time.monotonic()
 
     def mark_not_idle(self, close: Callable[[], None]) -> None:
-        self._idle.pop(close, None)
+        self._idle_outside.pop(close, None)
+        self._idle_inside.pop(close, None)
 
     def make_room(self, descriptor: int) -> Room:
         """For a connection that has just been accepted."""
@@ -51,20 +59,10 @@ class DescriptorReserve:
         used = (descriptor - (limit - reserve)) / reserve  # the share of the reserve
         if used < 0:
             return Room.AMPLE
-        closed = self._close_idle(_GRACE_SECONDS if used < 0.5 else 0)
+        grace = _GRACE_SECONDS if used < 0.5 else 0
+        closed = _close_oldest(self._idle_outside, grace) + _close_oldest(self._idle_inside, grace)
         self._log_shortage(limit)
         return Room.ONE_REQUEST if closed and used < 0.25 else Room.NONE
-
-    def _close_idle(self, idle_seconds: float) -> int:
-        idle_before, closed = time.monotonic() - idle_seconds, 0
-        while self._idle and closed < _CLOSED_AT_ONCE:
-            close, since = next(iter(self._idle.items()))
-            if since > idle_before:
-                break
-            del self._idle[close]
-            close()
-            closed += 1
-        return closed
 
     def _log_shortage(self, limit: int) -> None:
         if time.monotonic() >= self._next_log:
@@ -74,3 +72,15 @@ class DescriptorReserve:
                 "answering 503 when there are none. Raise the hard limit (ulimit -Hn)",
                 limit,
             )
+
+
+def _close_oldest(idle: _Idle, idle_seconds: float) -> int:
+    idle_before, closed = time.monotonic() - idle_seconds, 0
+    while idle and closed < _CLOSED_AT_ONCE:
+        close, since = next(iter(idle.items()))
+        if since > idle_before:
+            break
+        del idle[close]
+        close()
+        closed += 1
+    return closed
