@@ -15,6 +15,7 @@ def test_every_call_ends_once_and_answers_as_it_would_alone(tmp_path):
         run(soak.run_round(8, kill=True))
         run(soak.run_round(8))
         soak.inspect_idle()
-        assert run(soak.replay_alone()) and soak.answers[agent.__name__]
+        # Each replay has its own limit: how long they all take depends on the machine's load.
+        assert run(soak.replay_alone(), seconds=None) and soak.answers[agent.__name__]
         soak.check_log()
         assert soak.faults == []

@@ -18,11 +18,11 @@ def lasting(new_loop, /):
     return loop
 
 
-def run(test, new_loop=asyncio.new_event_loop):
+def run(test, new_loop=asyncio.new_event_loop, seconds=60):
     """Like asyncio.run, but with a time limit, and any stray exception fails it."""
 
     async def limited():
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(seconds):
             return await test
 
     loop, strays = lasting(new_loop), []

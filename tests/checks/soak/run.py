@@ -19,7 +19,7 @@ from tests.checks.soak.model import Model
 from tests.support.e2e.harness import Command, serve
 
 CLIENTS, REQUEST_SLOTS = 20, 16
-HUNG_SECONDS = 120
+HUNG_SECONDS, HUNG_ALONE_SECONDS = 120, 30
 SETTLE_SECONDS = 10
 REPLAYS_OF_EACH_KIND = 40
 MAX_GROWTH_MB = 8  # for each process, over the second half
@@ -149,7 +149,8 @@ class Soak:
         async with connect(self.server, self.model) as clients:
             for number, answer in enumerate(chosen):
                 salted = answer.parameters | {"cache_salt": f"alone {number}"}
-                alone = await answer.ask(clients, answer.prompt, salted)
+                async with asyncio.timeout(HUNG_ALONE_SECONDS):
+                    alone = await answer.ask(clients, answer.prompt, salted)
                 self.expect(alone == answer.content, f"{answer} differs when alone: {alone}")
         return len(chosen)
 
