@@ -70,7 +70,7 @@ class _Ending(NamedTuple):
 
 
 class _Prompts:
-    """Renders and tokenises the input once, before a stand-in for the questions."""
+    """Renders and tokenises the input once: before its only question, or a stand-in for many."""
 
     shared: ChatPrompt
     shared_ids: list[int]
@@ -81,6 +81,17 @@ class _Prompts:
         self.endings: list[_Ending] = []
 
     async def build(self, evidence: Content, questions: Sequence[Question]) -> None:
+        if len(questions) > 1:
+            await self._build_many(evidence, questions)
+            return
+        wording = await self._call.offload.run(questions[0].wording)
+        self.shared, self.shared_ids = await self._tokenised(evidence, wording)
+        self.endings.append(_Ending(len(self.shared_ids), (), self.shared.images))
+
+    def ids(self, ending: _Ending, path: Sequence[int] = ()) -> list[int]:
+        return [*self.shared_ids[: ending.start], *ending.ids, *path]
+
+    async def _build_many(self, evidence: Content, questions: Sequence[Question]) -> None:
         self.shared, self.shared_ids = await self._tokenised(evidence, _STAND_IN)
         _, blank = await self._tokenised(_STAND_IN, _STAND_IN)
         for question in questions:
@@ -89,9 +100,6 @@ class _Prompts:
             self.endings.append(ending or await self._whole(evidence, wording))
         longest = max(self.endings, key=lambda each: each.end)
         await self._call.engine.token_ids(Request(id="", prompt=self.ids(longest)))  # must fit
-
-    def ids(self, ending: _Ending, path: Sequence[int] = ()) -> list[int]:
-        return [*self.shared_ids[: ending.start], *ending.ids, *path]
 
     async def _spliced(self, wording: Content, blank: list[int]) -> _Ending | None:
         """From a prompt without the input. None if the template puts some of that later."""
