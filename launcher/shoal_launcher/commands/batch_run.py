@@ -20,7 +20,6 @@ from shoal_batch.rows.table import InputRows
 from shoal_launcher.commands.batch_progress import run_with_progress, summarise
 from shoal_launcher.commands.client_options import Remote
 from shoal_launcher.commands.terminal import note
-from shoal_launcher.processes.local import local_server
 
 
 def run_batch(
@@ -84,6 +83,8 @@ def connect(serve: list[str] | None, remote: Remote) -> Iterator[Client]:
         with remote.connect() as client:
             yield client
         return
+    from shoal_launcher.processes.local import local_server  # a tenth of a short job's time
+
     note(f"Starting a server for {serve[1]}.")
     with local_server(serve) as addresses, Remote([addresses.grpc]).connect() as client:
         yield client
