@@ -77,7 +77,10 @@ class Tokenizer:
         self.text_alone: Callable[[int], str] = cache(lambda each: decode([each]))
 
     def stop_caching_words(self) -> None:
-        """Makes it half as slow again. But each thread's cache would outlive the tokenizer."""
+        """For a tokenizer that may be unloaded: each thread's cache of words would outlive it.
+
+        Tokenising then takes about 1.5 times as long.
+        """
         if isinstance(model := self.backend.model, BPE | Unigram):
             model._resize_cache(0)
 
