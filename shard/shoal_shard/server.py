@@ -3,16 +3,18 @@
 import gc
 import logging
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import import_module
+from queue import Empty, SimpleQueue
 
 import grpc
 
 from shoal_common.errors import StartupError
 from shoal_common.heap import share_arenas
 from shoal_common.progress import Progress
+from shoal_common.signals import LONGEST_WAIT_SECONDS
 from shoal_common.start_cache.background import wait_for_writes
 from shoal_shard.compute_thread import ComputeThread
 from shoal_shard.config import BACKENDS, ShardConfig
@@ -85,12 +87,7 @@ def serve(config: ShardConfig) -> None:
     except RuntimeError as error:
         raise StartupError(f"cannot listen on {config.listen}: is it in use?") from error
 
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    server.start()
-    with compute.watch(stop.set):
-        stop.wait()
+    _serve_until_stopped(server, compute)
     if failure := compute.failure:
         if not isinstance(failure, StartupError):  # the router reports those
             expected = isinstance(failure, CollectiveError)
@@ -100,6 +97,17 @@ def serve(config: ShardConfig) -> None:
     if failure:
         raise SystemExit(1)
     wait_for_writes(_WRITE_SECONDS)
+
+
+def _serve_until_stopped(server: grpc.Server, compute: ComputeThread) -> None:
+    stops: SimpleQueue[None] = SimpleQueue()  # a handler could interrupt an Event inside its lock
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stops.put(None))
+    server.start()
+    with compute.watch(lambda: stops.put(None)):
+        while True:
+            with suppress(Empty):
+                return stops.get(timeout=LONGEST_WAIT_SECONDS)
 
 
 def _credentials(config: ShardConfig) -> grpc.ServerCredentials | None:

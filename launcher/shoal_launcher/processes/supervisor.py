@@ -5,7 +5,7 @@
 - If the only model never unloads, its shards start with the router, and their failure is the end.
 - Every wait for a child to start or exit has a timeout, which a pause of this process does not use
   up. No child outlives `run`.
-- Nothing polls: while the server is healthy, the supervisor blocks on its queue of events.
+- It polls no child: while the server is healthy, the supervisor waits on its queue of events.
 """
 
 import logging
@@ -14,6 +14,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from shoal_common.countdown import Countdown
+from shoal_common.signals import LONGEST_WAIT_SECONDS
 from shoal_launcher.errors import LaunchError
 from shoal_launcher.processes.child import Child, ChildEvent, signal_and_wait
 from shoal_launcher.processes.lifetime import on_stop_signals
@@ -53,14 +54,14 @@ class Supervisor:
     def _next_event(self, deadline: Countdown | None, *, watches_shards: bool) -> ChildEvent:
         """Waits for the next event, skipping those of children that have been replaced."""
         while True:
-            waits = [] if deadline is None else [deadline.next_wait()]
+            waits = [LONGEST_WAIT_SECONDS if deadline is None else deadline.next_wait()]
             for shards in self._processes.shards:
                 if watches_shards and shards.deadline:
                     if not (wait := shards.deadline.next_wait()):
                         return ChildEvent("shards_overdue", None, {"model": shards.index})
                     waits.append(wait)
             try:
-                event = self._events.get(timeout=min(waits, default=None))
+                event = self._events.get(timeout=min(waits))
             except Empty:
                 if min(waits):
                     continue
