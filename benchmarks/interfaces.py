@@ -137,13 +137,6 @@ def engine_seconds(server: Server) -> float:
     return sum(float(line.rpartition(" ")[2]) for line in sums)
 
 
-def print_empty_calls(server: Server, client: Client) -> None:
-    """What the clients and the transports take, which is a floor under every gap."""
-    for name, call in ("/health", partial(server.http.get, "/health")), ("info", client.info):
-        seconds = statistics.median(seconds_of(call) for _ in range(200))
-        print(f"{name}, which computes nothing: {seconds * 1e3:.1f} ms")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -175,7 +168,6 @@ def main() -> None:
                     f"gap {gap * 1e3:6.1f} ms {share:6.1%} {verdict}",
                     flush=True,
                 )
-        print_empty_calls(server, client)
 
 
 if __name__ == "__main__":
